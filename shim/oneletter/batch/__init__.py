@@ -1,0 +1,1 @@
+"""A table in, the same table with answers out."""

@@ -1,0 +1,1 @@
+"""Recipes, overlays and checks for a GPU deployment."""

@@ -1,0 +1,1 @@
+"""The engines that read labels: vLLM over HTTP, and the embedded model."""

@@ -1,0 +1,131 @@
+"""Small files: those that users write by hand, those that we ship, and writing one safely."""
+
+import codecs
+import json
+import os
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from oneletter.wire.errors import InvalidRequest, UsageError
+from oneletter.wire.request import Question, parse_request
+
+_MAX_DOCUMENT_BYTES = 32 << 20
+_BOMS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def shipped(folder: str) -> Path:
+    """`assets` or `patches`: inside the package when installed, and beside `shim/` in a checkout."""
+    package = Path(__file__).parent
+    return package / folder if (package / folder).is_dir() else package.parents[1] / folder
+
+
+def decode(data: bytes) -> str:
+    """Text as editors save it: UTF-8, UTF-16 or UTF-32 by its mark, else Windows-1252. Raises UnicodeError."""
+    for mark, encoding in _BOMS:
+        if data.startswith(mark):
+            return data.decode(encoding)
+    if b"\0" in data[:2]:
+        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le")
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        if not data.decode(errors="ignore").isascii():  # UTF-8 with damage, which another code page would garble
+            raise
+        return data.decode("cp1252")
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_DOCUMENT_BYTES + 1)
+        if len(data) > _MAX_DOCUMENT_BYTES:
+            raise UsageError(f"{path} is over {_MAX_DOCUMENT_BYTES >> 20} MiB")
+        return decode(data)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise UsageError(f"{path} is not text; save it as UTF-8") from None
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"the key {key!r} appears twice")
+        found[key] = value
+    return found
+
+
+class _Yaml(yaml.SafeLoader):
+    """YAML in which only what JSON would call a number, a boolean or null is one: `no` and `007` stay text."""
+
+    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012 - PyYAML's own class-level table
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        if not all(isinstance(key, yaml.ScalarNode) for key, _ in node.value):
+            raise ValueError(f"line {node.start_mark.line + 1} has a key that is not text")
+        return _unique([(key.value, self.construct_object(value, deep=True)) for key, value in node.value])
+
+
+for _tag, _pattern in {
+    "null": r"|~|null",
+    "bool": r"true|false",
+    "int": r"-?(0|[1-9]\d*)",
+    "float": r"-?(0|[1-9]\d*)\.\d+",
+}.items():
+    _Yaml.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(rf"({_pattern})\Z"), None)  # type: ignore[no-untyped-call]
+
+
+def read_document(path: Path) -> Any:
+    """A JSON or YAML file."""
+    text = read_text(path)
+    try:
+        if path.suffix.lower() == ".json":
+            return json.loads(text, object_pairs_hook=_unique)
+        return yaml.load(text, _Yaml)
+    except json.JSONDecodeError as error:
+        raise UsageError(f"{path}:{error.lineno}: not valid JSON: {error.msg}") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UsageError(f"{path}:{line}: not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise UsageError(f"{path}: {str(error).splitlines()[0]}") from None
+
+
+def read_questions(path: Path) -> dict[str, Question]:
+    """A questions file: the `questions` object of a request. A whole request is taken too."""
+    data = read_document(path)
+    if isinstance(data, dict) and isinstance(inner := data.get("questions"), dict):
+        data = data if isinstance(inner.get("type"), str) else inner
+    try:
+        return parse_request({"state": "", "questions": data}).questions
+    except InvalidRequest as error:
+        raise UsageError(f"{path}: {error.message}") from None
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A temporary path to write, which then takes the place of `path`: the file appears whole or not at all."""
+    draft = path.with_name(f".{secrets.token_hex(4)}.{path.name}")
+    try:
+        yield draft
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        if os.path.lexists(draft):
+            draft.unlink()

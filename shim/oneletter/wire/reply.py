@@ -1,0 +1,148 @@
+"""What a server answers: decisions, token counts and its own description."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from oneletter.wire.request import Probability, Text
+
+Gate = Literal["act", "confirm", "escalate"]
+Step = Literal["options-first", "read", "reread", "reason"]
+
+
+class _Model(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    def to_json(self) -> bytes:
+        return self.model_dump_json(exclude_none=True).encode()
+
+
+class Bound(_Model):
+    """With `confidence`, at most `max_error` of the answers gated `act` are wrong, as shown on `rows` rows."""
+
+    max_error: float
+    confidence: float
+    rows: int
+
+
+class Extras(_Model):
+    """Our additions to an answer. Those that do not apply are left out."""
+
+    x_label_mass: float | None = Field(default=None, description="The probability that fell on the option letters.")
+    x_read: Literal["top-k"] | None = Field(default=None, description="Set where the engine has no exact label read.")
+    x_steps: list[Step] | None = None
+    x_orders: int | None = Field(default=None, description="How many option orders a reread took.")
+    x_disagreement: float | None = Field(default=None, description="Mean total variation between those orders.")
+    x_reason: Literal["finished", "budget", "deadline"] | None = Field(
+        default=None, description="How reasoning ended. After `deadline`, the earlier answer stands."
+    )
+    x_none: float | None = Field(default=None, description="The probability of the extra option, none of these.")
+    x_gate: Gate | None = None
+    x_certified: bool | None = None
+    x_bound: Bound | None = None
+
+
+class NoulAnswer(Extras):
+    type: Literal["noul"] = "noul"
+    noul: Probability
+
+    @property
+    def probabilities(self) -> dict[str, float]:
+        return {"yes": self.noul, "no": 1 - self.noul}
+
+
+class ChoiceAnswer(Extras):
+    type: Literal["choice"] = "choice"
+    choice: str
+    confidence: Probability
+    probabilities: dict[str, Probability]
+
+
+class ScoreAnswer(Extras):
+    type: Literal["score"] = "score"
+    score: float
+    confidence: Probability
+    legend: dict[str, Text]
+    probabilities: dict[str, Probability]
+
+
+Answer = Annotated[NoulAnswer | ChoiceAnswer | ScoreAnswer, Field(discriminator="type")]
+
+
+class Usage(_Model):
+    """Token counts, in TypeSafe's spelling and OpenAI's. A state shared by several questions counts once."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    total_tokens: int = 0
+    x_reads: int | None = None
+    x_computed_tokens: int | None = Field(default=None, description="Prompt tokens that the engine had to compute.")
+    x_cached_tokens: int | None = Field(default=None, description="Prompt tokens that it found in its cache.")
+    x_reasoning_tokens: int | None = None
+
+    @classmethod
+    def of(cls, input_tokens: int, output_tokens: int, **extras: int | None) -> "Usage":
+        return cls(
+            input_tokens=input_tokens,
+            output_tokens=output_tokens,
+            prompt_tokens=input_tokens,
+            completion_tokens=output_tokens,
+            total_tokens=input_tokens + output_tokens,
+            **extras,
+        )
+
+    def __add__(self, other: "Usage") -> "Usage":
+        pairs = {name: (getattr(self, name), getattr(other, name)) for name in Usage.model_fields}
+        return Usage(**{name: (a or 0) + (b or 0) for name, (a, b) in pairs.items() if (a, b) != (None, None)})
+
+
+class Reply(_Model):
+    model: str
+    answers: dict[str, Answer]
+    usage: Usage = Usage()
+    x_fingerprint: str | None = None
+
+
+class Limits(_Model):
+    context_tokens: int | None = Field(default=None, description="A prompt and its one answer token must fit in this.")
+    questions: int
+    options: int
+    levels: int
+    images: int = 0
+
+
+class Card(_Model):
+    """A model that is ready to answer: the body of GET /health."""
+
+    ready: Literal[True] = True
+    model: str
+    fingerprint: str = Field(description="A hash of the model and the prompt.")
+    limits: Limits
+    engine: str
+    read: Literal["exact", "top-k", "relayed"]
+    joint: bool = Field(default=False, description="Whether an answer depends on the other questions of its request.")
+    settings: dict[str, str | int | float | bool] = Field(
+        default={}, description="Whatever else changes answers: default steps, and the profile's hash."
+    )
+    other_models: list[str] = Field(default=[], description="Further names that this server routes by.")
+
+
+class InspectedQuestion(_Model):
+    tokens: int
+    fits: bool
+    prompt: str | None = None
+    labels: dict[str, str] = Field(default={}, description="Each outcome's letter.")
+
+
+class Inspection(_Model):
+    """The body of POST /inspect."""
+
+    model: str
+    x_fingerprint: str | None = None
+    fits: bool
+    max_prompt_tokens: int | None = None
+    state_tokens: int
+    input_tokens: int = Field(description="What `usage.input_tokens` would be for one read of each question.")
+    questions: dict[str, InspectedQuestion]

@@ -1,0 +1,184 @@
+"""The one request model: TypeSafe's /v1/systemone body, with our `x_options`."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    GetPydanticSchema,
+    StringConstraints,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import CoreSchema, ErrorDetails, core_schema
+
+from oneletter.wire.errors import InvalidRequest, Problem
+
+MAX_QUESTIONS = 1000
+MAX_OPTIONS = 255
+MAX_LEVELS = 26
+MAX_ORDERS = 16
+_MAX_PROBLEMS = 20
+
+T = TypeVar("T")
+
+
+def _text_schema(_source: object, _handler: GetCoreSchemaHandler) -> CoreSchema:
+    return core_schema.union_schema(
+        [
+            core_schema.str_schema(strict=True),
+            core_schema.dict_schema(core_schema.str_schema(), strict=True),
+            core_schema.list_schema(strict=True),
+        ],
+        custom_error_type="text_type",
+        custom_error_message="Input should be a string, an object or an array",
+    )
+
+
+Text = Annotated[str | dict[str, Any] | list[Any], GetPydanticSchema(_text_schema)]
+Layout = Literal["state-first", "options-first"]
+Priority = Literal["normal", "bulk"]
+Probability = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False)]
+
+
+class _Open(BaseModel):
+    """TypeSafe's part of the body, where unknown fields are ignored."""
+
+    model_config = ConfigDict(frozen=True)
+
+
+class _Closed(BaseModel):
+    """A part where an unknown field is a typing mistake that would silently change the answer."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True)
+
+
+class Sides(_Closed):
+    true: Text | None = None
+    false: Text | None = None
+
+
+class Noul(_Open):
+    """A yes/no question."""
+
+    type: Literal["noul"] = "noul"
+    instructions: Text | None = None
+    criteria: Sides | None = None
+
+    @property
+    def outcomes(self) -> tuple[str, ...]:
+        return ("yes", "no")
+
+
+class Choice(_Open):
+    """One of several named options."""
+
+    type: Literal["choice"] = "choice"
+    instructions: Text | None = None
+    criteria: dict[str, Text | None] = Field(min_length=1, max_length=MAX_OPTIONS)
+
+    @property
+    def outcomes(self) -> tuple[str, ...]:
+        return tuple(self.criteria)
+
+
+class Score(_Open):
+    """A level on a scale, lowest first."""
+
+    type: Literal["score"] = "score"
+    instructions: Text | None = None
+    criteria: list[Text] = Field(min_length=1, max_length=MAX_LEVELS)
+
+    @property
+    def outcomes(self) -> tuple[str, ...]:
+        return tuple(map(str, range(len(self.criteria))))
+
+
+Question = Annotated[Noul | Choice | Score, Field(discriminator="type")]
+Questions = Annotated[
+    dict[Annotated[str, StringConstraints(min_length=1)], Question], Field(min_length=1, max_length=MAX_QUESTIONS)
+]
+
+
+class Reason(_Closed):
+    """Think before answering. What is left out comes from the server's settings."""
+
+    max_tokens: int | None = Field(default=None, ge=1, le=32768)
+    deadline_s: float | None = Field(default=None, gt=0, le=3600)
+
+
+class Gates(_Closed):
+    """The caller's own thresholds on the top probability. They are never certified."""
+
+    act: Probability
+    confirm: Probability | None = None
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.confirm is not None and self.confirm > self.act:
+            raise ValueError("confirm must not be above act")
+        return self
+
+
+class Options(_Closed):
+    """Our additions to a request. What is left out comes from the server's profile or settings."""
+
+    layout: Layout | None = None
+    priority: Priority = "normal"
+    reread: bool | Annotated[int, Field(ge=2, le=MAX_ORDERS)] | None = Field(
+        default=None, description="Ask a choice in several orders; a number is the most orders to try."
+    )
+    reason: bool | Reason | None = None
+    none_of_these: bool | None = None
+    gates: Gates | None = None
+    raw: bool = Field(default=False, description="Ignore the server's profile and its default steps.")
+
+
+class Asset(_Open):
+    """An image that a placeholder stands for: inline, or in a named part of a multipart body."""
+
+    type: Literal["image"]
+    format: str | None = None
+    data_base64: str | None = None
+    part: str | None = None
+
+
+class Request(_Open):
+    state: Text
+    model: str | None = None
+    questions: Questions
+    assets: dict[str, Asset] | None = None
+    images: list[str] | None = None
+    x_options: Options = Options()
+
+    def to_json(self) -> bytes:
+        """The body that asks another server the same thing, with nothing of ours in it unless it was set."""
+        unset = {"x_options"} if self.x_options == Options() else None
+        return self.model_dump_json(exclude_none=True, exclude=unset).encode()
+
+
+def _problem(error: ErrorDetails) -> Problem:
+    loc, msg, kind = tuple(error["loc"]), error["msg"], error["type"]
+    if kind == "union_tag_invalid":  # pydantic's own message would echo the caller's text
+        loc, msg = (*loc, "type"), "Unknown type; use noul, choice or score"
+        if error.get("ctx", {}).get("tag") == "box":
+            msg = "A box question needs coordinates, which option letters cannot give; use noul, choice or score"
+    elif kind == "union_tag_not_found":
+        loc, msg, kind = (*loc, "type"), "Field required", "missing"
+    return Problem(loc, msg, kind)
+
+
+def validate(parse: Callable[[object], T], data: object) -> T:
+    """Run a pydantic validator, and report what it finds without quoting the input."""
+    try:
+        return parse(data)
+    except ValidationError as error:
+        found = error.errors(include_url=False, include_input=False)[:_MAX_PROBLEMS]
+        raise InvalidRequest([_problem(each) for each in found]) from None
+
+
+def parse_request(data: object) -> Request:
+    return validate(Request.model_validate, data)
