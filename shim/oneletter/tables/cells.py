@@ -1,0 +1,91 @@
+"""What a cell can hold, and how it reads as text."""
+
+import json
+import re
+from dataclasses import dataclass
+from datetime import date, datetime, time, timedelta
+from typing import Any, Self
+
+_PADDED = re.compile(r"0[0 -]*0")
+_NUMBER = re.compile(r"[+-]?(\d+([.,' \u00a0\u202f]\d+)*\.?|[.,]\d+)([eE][+-]?\d+)?%?", re.ASCII)
+_FORMULA_SIGNS = tuple("=+-@＝＋－＠")
+
+
+class Spelled(float):
+    """A JSON number that remembers how it was written, since a float would turn 1.10 into 1.1."""
+
+    spelling: str
+
+    def __new__(cls, spelling: str) -> Self:
+        number = super().__new__(cls, spelling)
+        number.spelling = spelling
+        return number
+
+    def __repr__(self) -> str:
+        return self.spelling
+
+
+@dataclass(frozen=True, slots=True)
+class Formatted:
+    """A workbook's number or date, with the format that shows it."""
+
+    value: int | float | date | time | timedelta
+    number_format: str
+
+    def __str__(self) -> str:
+        value, shown = self.value, self.number_format.replace("\\", "")
+        if isinstance(value, datetime) and value.time() == time() and "h" not in shown.lower():
+            return value.date().isoformat()
+        if isinstance(value, int) and 0 <= value < 10 ** shown.count("0") and _PADDED.fullmatch(shown):
+            digits = iter(str(value).zfill(shown.count("0")))  # a postcode's or an id's leading zeros
+            return "".join(next(digits) if sign == "0" else sign for sign in shown)
+        return str(value)
+
+
+Cell = str | int | float | bool | Formatted | dict[str, Any] | list[Any] | None
+
+
+def as_text(cell: Cell) -> str:
+    if isinstance(cell, str):
+        return cell
+    if cell is None:
+        return ""
+    return str(cell) if isinstance(cell, Formatted) else as_json(cell)
+
+
+def as_json(cell: Cell) -> str:
+    """JSON in which numbers keep their spelling. A date, or a number shown with leading zeros, is text."""
+    match cell:
+        case Formatted(value):
+            return as_json(value if isinstance(value, int | float) and str(cell) == str(value) else str(cell))
+        case Spelled():
+            return cell.spelling
+        case dict():
+            return "{" + ", ".join(f"{as_json(key)}: {as_json(value)}" for key, value in cell.items()) + "}"
+        case list():
+            return "[" + ", ".join(map(as_json, cell)) + "]"
+    return json.dumps(cell, ensure_ascii=False)
+
+
+def is_empty(cell: Cell) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell.strip())
+
+
+def fold(name: str) -> str:
+    """A name without the case and the spacing in which people differ."""
+    return " ".join(name.replace("\ufeff", "").replace("\u200b", "").casefold().split())
+
+
+def _starts_like_formula(text: str) -> bool:
+    return text.startswith(("\t", "\r")) or (
+        text.lstrip().startswith(_FORMULA_SIGNS) and not _NUMBER.fullmatch(text.strip())
+    )
+
+
+def guard(text: str) -> str:
+    """Text that a spreadsheet will not run when it opens a CSV file."""
+    return f"'{text}" if _starts_like_formula(text) else text
+
+
+def unguard(text: str) -> str:
+    return text[1:] if text.startswith("'") and _starts_like_formula(text[1:]) else text

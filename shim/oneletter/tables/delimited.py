@@ -1,0 +1,115 @@
+"""Reading CSV and TSV."""
+
+import csv
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from oneletter.tables.cells import as_text
+from oneletter.tables.encoding import MAX_LINE_CHARACTERS, lines
+from oneletter.tables.header import SAMPLE_ROWS, below_header, extent, filled, find_header, matches, not_empty
+from oneletter.tables.table import KINDS, Hints, Row, Table
+from oneletter.wire.errors import UsageError
+
+_DELIMITERS = ",;\t|"
+_SPOKEN = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|"}
+_EXCEL_HINT = re.compile(r'"?sep=([^"\r\n])"?\s*', re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """What the top of a file looks like when it is split on one delimiter."""
+
+    delimiter: str
+    header: Row
+    named: int
+    regular: float
+
+    @property
+    def merit(self) -> tuple[int, bool, float]:
+        return self.named, filled(self.header) > 1 and self.regular > 0.5, self.regular
+
+
+def open_delimited(path: Path, encoding: str, hints: Hints, expect: Sequence[str]) -> Table:
+    stated = _EXCEL_HINT.fullmatch(next(lines(path, encoding), ""))
+    first_row = hints.header_row or (2 if stated else 1)
+
+    def records(delimiter: str) -> Iterator[Row]:
+        return (row for row in _records(path, encoding, delimiter, hints.no_quotes) if row.number >= first_row)
+
+    given = _checked(hints.delimiter) if hints.delimiter is not None else stated and stated[1]
+    likeliest = "\t" if KINDS.get(path.suffix.lower()) == "tsv" else ","
+    readings, errors = [], []
+    for delimiter in given or sorted(_DELIMITERS, key=lambda each: each != likeliest):
+        try:
+            readings.append(_reading(path, records(delimiter), delimiter, hints, expect))
+        except UsageError as error:
+            errors.append(error)
+    if not readings:
+        raise errors[0]
+    best = _best(path, readings)
+    if errors and not best.named and filled(best.header) == 1:  # a delimiter that is not in the file settles nothing
+        raise errors[0]
+    header, advice = best.header, "put quotes around text that holds the delimiter, or give --delimiter or --header-row"
+    return Table(
+        path,
+        "tsv" if best.delimiter == "\t" else "csv",
+        tuple(map(as_text, header.cells)),
+        lambda: below_header(path, records(best.delimiter), header.number, len(header.cells), advice),
+        header_row=header.number,
+        delimiter=best.delimiter,
+        encoding=encoding,
+    )
+
+
+def _checked(delimiter: str) -> str:
+    delimiter = _SPOKEN.get(delimiter.lower(), delimiter)
+    if len(delimiter) != 1 or delimiter in '"\r\n':
+        raise UsageError("--delimiter takes one character, or the word tab")
+    return delimiter
+
+
+def _records(path: Path, encoding: str, delimiter: str, no_quotes: bool) -> Iterator[Row]:
+    csv.field_size_limit(MAX_LINE_CHARACTERS)
+    # Strict, because a lenient reader lets one stray quote swallow the rows after it.
+    reader = csv.reader(
+        lines(path, encoding),
+        delimiter=delimiter,
+        strict=True,
+        quoting=csv.QUOTE_NONE if no_quotes else csv.QUOTE_MINIMAL,
+    )
+    number = 1
+    try:
+        for cells in reader:
+            yield Row(number, cells)
+            number = reader.line_num + 1
+    except csv.Error:
+        raise UsageError(
+            f"{path}:{number}: a cell opens with a quote that does not close at its end; repair it, "
+            "or give --no-quotes if quotes are ordinary text in this file"
+        ) from None
+
+
+def _reading(path: Path, records: Iterator[Row], delimiter: str, hints: Hints, expect: Sequence[str]) -> _Reading:
+    rows = not_empty(records)
+    sample = list(islice(rows, 1))
+    with suppress(UsageError):  # a fault further down is reported when that row is read, under the right delimiter
+        sample.extend(islice(rows, SAMPLE_ROWS))
+    header = find_header(path, sample, expect, hints.header_row)
+    width = len(header.cells)
+    body = [row for row in sample if row.number >= header.number]
+    regular = sum(1 if len(row.cells) == width else 0.6 * (extent(row) <= width) for row in body) / len(body)
+    return _Reading(delimiter, header, matches(header, expect), regular)
+
+
+def _best(path: Path, readings: list[_Reading]) -> _Reading:
+    best, *others = sorted(readings, key=lambda reading: reading.merit, reverse=True)
+    if others and others[0].merit == best.merit and filled(best.header) > 1:
+        raise UsageError(
+            f"{path} splits into columns on both {best.delimiter!r} and {others[0].delimiter!r}; "
+            "choose one with --delimiter"
+        )
+    return best

@@ -1,0 +1,80 @@
+"""Labels as people type them."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Mapping
+
+from oneletter.tables.cells import as_text, fold, unguard
+from oneletter.tables.table import Row, Table, listed
+from oneletter.wire.errors import UsageError
+from oneletter.wire.request import Question, Score
+
+_SIDES = {"yes": ("y", "true", "t", "1"), "no": ("n", "false", "f", "0")}
+_WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0{1,2}")
+
+
+def _plain(text: str) -> str:
+    text = fold(unicodedata.normalize("NFKC", unguard(text)))
+    return found[1] if (found := _WHOLE_NUMBER.fullmatch(text)) else text
+
+
+def _loose(text: str) -> str:
+    return re.sub(r"(?<=\w)[ _-]+(?=\w)", " ", _plain(text))
+
+
+def _other_names(question: Question) -> list[tuple[str, str]]:
+    """What else people call each outcome."""
+    if isinstance(question, Score):
+        return [(as_text(description), str(level)) for level, description in enumerate(question.criteria)]
+    if set(map(fold, question.outcomes)) == set(_SIDES):  # a noul, or a choice between yes and no
+        return [(name, side) for side in question.outcomes for name in _SIDES[fold(side)]]
+    return []
+
+
+def _parser(question: Question) -> Callable[[str], str | None]:
+    """Tries ever looser spellings. One that fits two outcomes is no match."""
+    own = [(outcome, outcome) for outcome in question.outcomes]
+    tiers: list[tuple[Callable[[str], str], dict[str, set[str]]]] = []
+    for spell, names in ((str, own), (str.strip, own), (_plain, own), (_loose, own), (_loose, _other_names(question))):
+        tiers.append((spell, {}))
+        for name, outcome in names:
+            tiers[-1][1].setdefault(spell(name), set()).add(outcome)
+
+    def parse(text: str) -> str | None:
+        found = next((known[spell(text)] for spell, known in tiers if spell(text) in known), set())
+        return min(found) if len(found) == 1 else None
+
+    return parse
+
+
+def parse_label(question: Question, text: str) -> str | None:
+    """The one of `question.outcomes` that `text` means, if it means exactly one."""
+    return _parser(question)(text)
+
+
+class Labels:
+    """The labels of a table that has a column under each question's id. With `partial`, under at least one."""
+
+    def __init__(self, table: Table, questions: Mapping[str, Question], *, partial: bool = False) -> None:
+        self._table = table
+        self._questions = questions
+        found = [name for name in questions if table.find(name) is not None]
+        self.ids = tuple(found if partial and found else questions)
+        self._columns = {name: (table.index(name), _parser(questions[name])) for name in self.ids}
+
+    def of(self, row: Row) -> dict[str, str]:
+        """Each question's outcome. A question whose cell is empty is left out."""
+        labels = {}
+        for name, (index, parse) in self._columns.items():
+            if (text := row.text(index)).strip():
+                if (outcome := parse(text)) is None:
+                    raise self._unknown(row, name, text)
+                labels[name] = outcome
+        return labels
+
+    def _unknown(self, row: Row, name: str, text: str) -> UsageError:
+        question = self._questions[name]
+        allowed = f"one of {listed(question.outcomes)}"
+        if isinstance(question, Score):
+            allowed = f"a level from 0 to {len(question.criteria) - 1}, or its description"
+        return UsageError(f"{self._table.where(row)}: {listed([text])} is not a label for {name!r}; use {allowed}")

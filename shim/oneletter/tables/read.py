@@ -1,0 +1,50 @@
+"""Opening a table as people really save it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from oneletter.tables.delimited import open_delimited
+from oneletter.tables.encoding import find_encoding, lines
+from oneletter.tables.jsonl import open_jsonl
+from oneletter.tables.table import KINDS, Hints, Table
+from oneletter.wire.errors import UsageError
+
+_NO_HINTS = Hints()
+_OTHER_FORMATS = {
+    b"\xd0\xcf\x11\xe0": "an old .xls workbook, or has a password",
+    b"\x1f\x8b": "compressed",
+    b"PAR1": "a Parquet file",
+    b"%PDF": "a PDF",
+    b"\x89PNG": "an image",
+    b"\xff\xd8\xff": "an image",
+}
+
+
+def open_table(path: Path, hints: Hints = _NO_HINTS, *, expect: Sequence[str] = ()) -> Table:
+    """The table in a file. `expect` has names that its header probably holds, which helps to find the header."""
+    try:
+        return _open(path, hints, expect)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _open(path: Path, hints: Hints, expect: Sequence[str]) -> Table:
+    if path.exists() and not path.is_file():
+        raise UsageError(f"{path} is not a file; a table is read more than once, so it cannot be a pipe or a folder")
+    with path.open("rb") as file:
+        head = file.read(4)
+    if head == b"PK\x03\x04":
+        from oneletter.tables.xlsx import open_xlsx  # openpyxl loads NumPy, which a CSV file does not need
+
+        return open_xlsx(path, hints, expect)
+    for mark, what in _OTHER_FORMATS.items():
+        if head.startswith(mark):
+            raise UsageError(f"{path} is {what}; save it as CSV, TSV, xlsx or JSON Lines")
+    encoding = find_encoding(path, hints.encoding)
+    first = next((line.strip() for line in lines(path, encoding) if line.strip()), "")
+    if "\0" in first:
+        raise UsageError(f"{path} is not text; save it as CSV, TSV, xlsx or JSON Lines, or give --encoding")
+    suffix = path.suffix.lower()
+    if KINDS.get(suffix) == "jsonl" or suffix == ".json" or (suffix not in KINDS and first.startswith("{")):
+        return open_jsonl(path, encoding)
+    return open_delimited(path, encoding, hints, expect)
