@@ -1,0 +1,73 @@
+"""Files with one JSON object a line, read as a stream. Every complaint names the file and the line."""
+
+import codecs
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from oneletter.files import decode
+from oneletter.wire.errors import UsageError
+
+M = TypeVar("M", bound=BaseModel)
+
+
+def plain(text: str, limit: int = 200) -> str:
+    """Text from a file or a server, made safe for one line of a terminal."""
+    shown = text if len(text) <= limit else text[: limit - 1] + "…"
+    return shown if shown.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in shown)
+
+
+def first_problem(error: ValidationError) -> str:
+    """What pydantic found first, without the input that it would quote."""
+    problem = error.errors(include_url=False, include_input=False)[0]
+    where = ".".join(map(str, problem["loc"]))
+    return plain((f"{where}: " if where else "") + problem["msg"].removeprefix("Value error, "))
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    path: Path
+    number: int
+    data: bytes
+
+    def error(self, message: str) -> UsageError:
+        return UsageError(f"{self.path}:{self.number}: {message}")
+
+    def parse(self, shape: type[M], what: str) -> M:
+        try:
+            return shape.model_validate_json(self._utf8())
+        except ValidationError as error:
+            if error.errors()[0]["type"] != "json_invalid":
+                raise self.error(f"not {what}: {first_problem(error)}") from None
+            if not self.data.endswith(b"\n") and "EOF" in first_problem(error):
+                raise self.error("the last line is cut short; resume the run that wrote it, or delete it") from None
+            raise self.error("not valid JSON; each line must hold one whole object") from None
+
+    def _utf8(self) -> bytes:
+        try:
+            return self.data if self.data.isascii() else decode(self.data).encode()
+        except UnicodeError:
+            raise self.error("the line is cut short or is not text; save the file as UTF-8") from None
+
+
+def read_lines(path: Path) -> Iterator[Line]:
+    """The lines that are not blank."""
+    try:
+        with path.open("rb", buffering=1 << 20) as file:
+            head = file.peek()
+            wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in head[:2]
+            source: io.BufferedIOBase = file
+            if wide or (b"\r" in head and b"\n" not in head):
+                source = io.BytesIO(decode(file.read()).replace("\r\n", "\n").replace("\r", "\n").encode())
+            for number, marked in enumerate(source, 1):
+                data = marked.removeprefix(codecs.BOM_UTF8)  # on any line: files get joined end to end
+                if data and not data.isspace():
+                    yield Line(path, number, data)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise UsageError(f"{path} is not text; save it as UTF-8") from None

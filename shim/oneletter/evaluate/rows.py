@@ -1,0 +1,165 @@
+"""Results files: one row an item. Ours, the JevBench harness's and swanOne's share one shape."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue
+
+from oneletter.evaluate.lines import Line, plain, read_lines
+from oneletter.evaluate.tasks import QuestionType, Tags, Task, check_labels, tier_of
+from oneletter.wire.errors import UsageError
+from oneletter.wire.request import Probability
+
+FORMAT = 1
+REFUSAL = 422
+Method = Literal["readout", "written", "reasoned"]
+
+
+def _readable(version: int) -> int:
+    if version > FORMAT:
+        raise ValueError(f"version {version} is newer than this oneletter reads ({FORMAT}); upgrade oneletter")
+    return version
+
+
+Format = Annotated[int, AfterValidator(_readable)]
+
+
+class Row(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    format: Format = Field(default=FORMAT, exclude=True)  # first, so that a newer row is refused as that; written last
+
+    # The harness's fields, in its order.
+    task_id: str
+    family: str | None = None
+    split: str | None = None
+    group: str | None = None
+    ts: float | None = None
+    status: str | None = None
+    ok: bool
+    valid: bool | None = None
+    correct: bool | None = None
+    predicted: str | int | None = None
+    ordinal_ev: float | None = None
+    probs: dict[str, Probability] | None = None
+    probs_as_returned: Any = None
+    strict_valid: bool | None = None
+    renormalized: bool | None = None
+    probs_source: str | None = None
+    model: str | None = None
+    error: str | None = None
+    schema_error: str | None = None
+    status_code: int | None = None
+    latency_s: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
+    usage: dict[str, Any] | None = None
+    cost_usd: float | None = None
+    cost_basis: str | None = "unknown"
+    reserved_usd: float | None = 0.0
+    charged_usd: float | None = 0.0
+    raw_sha256: str | None = None
+    runtime: Any = None
+
+    # What rescoring needs from the task, under swanOne's names.
+    tier: str | None = None
+    question_type: QuestionType | None = None
+    n_labels: int | None = None
+    labels: list[str] | None = None
+    expected: str | int | None = None
+    gold_probs: dict[str, Probability] | None = None
+
+    # Ours.
+    excluded: bool = False
+    tags: Tags = Field(default_factory=dict)
+    state_hash: str | None = None
+    method: Method | None = None
+    concurrency: int | None = None
+    fingerprint: str | None = None
+    extras: dict[str, JsonValue] = Field(default_factory=dict, description="Every `x_` field of the answer.")
+    hit_cap: bool | None = Field(default=None, description="Whether a written answer was cut off at its token limit.")
+
+    @property
+    def gold(self) -> str | None:
+        """The label that counts as right, or None where the item is not scored."""
+        return None if self.expected is None or self.excluded else str(self.expected)
+
+    @property
+    def refused(self) -> bool:
+        """Whether the server turned the input down. Hosted Jev says so with a 400 when it is too long."""
+        return self.status_code == REFUSAL or (self.status_code == 400 and "max_tokens_exceeded" in (self.error or ""))
+
+    def count(self, *names: str) -> int | None:
+        """The first of these counts that the server reported in `usage`."""
+        for name in names:
+            if type(value := (self.usage or {}).get(name)) is int and value >= 0:
+                return value
+        return None
+
+    def to_line(self) -> bytes:
+        return self.model_dump_json().encode()[:-1] + b',"format":%d}\n' % self.format
+
+
+def task_fields(task: Task) -> dict[str, Any]:
+    """The part of a row that comes from its task."""
+    return {
+        "task_id": task.id,
+        "family": task.family,
+        "split": task.split,
+        "group": task.group,
+        "tier": task.tier,
+        "question_type": task.type,
+        "n_labels": len(task.labels),
+        "labels": task.labels,
+        "expected": task.expected,
+        "gold_probs": task.gold_probs,
+        "excluded": task.excluded,
+        "tags": task.tags,
+        "state_hash": task.state_hash,
+    }
+
+
+def _joined(line: Line, row: Row, tasks: Mapping[str, Task]) -> Row:
+    advice = "give the task files that the run was made from"
+    task = tasks.get(row.task_id)
+    if task is None:
+        raise line.error(f"unknown id {plain(row.task_id)}; {advice}")
+    fields = task_fields(task)
+    recorded = row.probs and row.predicted is not None and row.correct is not None and task.expected is not None
+    differences = {
+        "state": row.state_hash not in (None, fields["state_hash"]),
+        "family": row.family not in (None, task.family),
+        "set of labels": set(row.labels or row.probs or task.labels) != set(task.labels),
+        "gold answer": (row.labels is not None and str(row.expected) != str(task.expected))
+        or (recorded and not task.excluded and row.correct != (str(row.predicted) == str(task.expected))),
+    }
+    for what, differs in differences.items():
+        if differs:
+            raise line.error(f"item {plain(row.task_id)} has another {what} in the tasks; {advice}")
+    return row.model_copy(update=fields | {"tier": task.tier or row.tier})
+
+
+def _standalone(line: Line, row: Row) -> Row:
+    if row.question_type is None or row.labels is None:
+        raise line.error("the row has no gold answer, as the harness's rows have none; add --tasks with its task files")
+    try:
+        check_labels(row.question_type, row.labels, row.expected)
+    except ValueError as error:
+        raise line.error(str(error)) from None
+    if row.probs is not None and row.probs.keys() != set(row.labels):
+        raise line.error("probs must have one entry for each of the labels")
+    tier = tier_of(row.task_id) if row.tier is None else "standard" if row.tier == "original" else row.tier
+    return row if tier == row.tier else row.model_copy(update={"tier": tier})
+
+
+def read_rows(path: Path, tasks: Mapping[str, Task] | None = None) -> Iterator[Row]:
+    """Each row, with its type, labels and gold answer: from `tasks` where they are given, else its own."""
+    seen: dict[str, int] = {}
+    for line in read_lines(path):
+        row = line.parse(Row, "a results row")
+        if (first := seen.setdefault(row.task_id, line.number)) != line.number:
+            raise line.error(f"duplicate id {plain(row.task_id)}, first seen on line {first}")
+        if row.probs is not None and abs(sum(row.probs.values()) - 1) > 0.02 + 1e-9:
+            raise line.error("probs must sum to 1")
+        yield _standalone(line, row) if tasks is None else _joined(line, row, tasks)
+    if not seen:
+        raise UsageError(f"{path}:1: the file is empty; it should hold one results row a line")
