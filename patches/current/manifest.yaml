@@ -27,7 +27,7 @@ files:
   - target: models/qwen4_exp/nvidia/mtp.py
     source: draft-vocabulary.diff
     stock_sha256: d29879708c043ac9fbd57fbd2b339795082988cb60de52b36267705b6a32c53f
-    sha256: 39c3dd1d7968a533449f43a2494f59627b7bfa5776989ef71adb3bccb188432b
+    sha256: fb7df50de7402ac88f34c67b6a366ffcda4df0c66fa714957bc035a7d023c775
     why: Has the MTP draft head score only the token ids in a file, for servers that also generate text.
     switch: ONELETTER_DRAFT_VOCAB=FILE
 successors:

@@ -1,0 +1,104 @@
+"""`oneletter overlay`: build, check and install the patched files for vLLM."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from oneletter.cli.common import AsJson, stderr, stdout
+from oneletter.deploy import overlay
+from oneletter.wire.errors import UsageError
+
+app = typer.Typer()
+commands = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
+app.add_typer(commands, name="overlay", help="Build, check or install the patched files for vLLM.")
+
+Name = Annotated[
+    str, typer.Argument(metavar="NAME", help="`current` (our edits to vLLM 0.35.0) or `filed` (swanOne's nine files).")
+]
+Image = Annotated[
+    str | None, typer.Option("--image", metavar="IMAGE", help="A Docker image whose vLLM must fit the overlay.")
+]
+Installed = Annotated[
+    Path | None,
+    typer.Option(
+        "--to",
+        metavar="DIR",
+        help="A `vllm` package folder, its parent or its virtual environment. [default: the vLLM beside oneletter]",
+    ),
+]
+
+
+@commands.command()
+def build(
+    name: Name,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
+    source: Annotated[
+        Path | None,
+        typer.Option(
+            "--from",
+            metavar="SOURCE",
+            help="For `current`, a wheel or an installed vLLM, in place of --image. For `filed`, a clone of "
+            "swanone-recipe, in place of a download.",
+        ),
+    ] = None,
+    image: Image = None,
+    draft_vocab: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write the draft vocabulary that `filed` pins.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write the files to mount, and print each as HOST:TARGET."""
+    manifest = overlay.load(name)
+    if manifest.upstream is None and source and image:
+        raise UsageError(f"`{name}` is built from one vLLM; give --from or --image, not both")
+    if draft_vocab:
+        overlay.fetch_draft_vocabulary(manifest, draft_vocab, clone=source)
+    mounts = overlay.build(manifest, out, source=source, image=image)
+    if as_json:
+        print(json.dumps([{"host": str(host), "target": target} for host, target in mounts], indent=2))
+    else:
+        stdout.print("\n".join(f"{host}:{target}" for host, target in mounts))
+
+
+@commands.command()
+def verify(
+    name: Name,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A built folder, or a patched `vllm` package folder.")],
+    image: Image = None,
+) -> None:
+    """Check every file's hash."""
+    manifest = overlay.load(name)
+    overlay.verify(manifest, folder)
+    if image:
+        overlay.check_stock(manifest, overlay.read_image(manifest, image))
+    stdout.print(f"{folder}: all {len(manifest.files)} files match `{name}`" + (f", and fit {image}" if image else ""))
+
+
+@commands.command()
+def apply(
+    name: Name,
+    vllm: Installed = None,
+    clone: Annotated[
+        Path | None,
+        typer.Option("--from", metavar="CLONE", help="For `filed`, a clone of swanone-recipe or a built folder."),
+    ] = None,
+) -> None:
+    """Lay the overlay over an installed vLLM, keeping the stock files."""
+    manifest = overlay.load(name)
+    if manifest.upstream is None and clone:
+        raise UsageError(f"`{name}` is built from the vLLM that it is laid over; name that with --to, not --from")
+    _report(overlay.apply(manifest, vllm, clone=clone), "patched", f"`{name}` is applied already.")
+
+
+@commands.command()
+def undo(name: Name, vllm: Installed = None) -> None:
+    """Put the stock files back."""
+    _report(overlay.undo(overlay.load(name), vllm), "restored", f"`{name}` is not applied; nothing to undo.")
+
+
+def _report(changed: list[Path], verb: str, otherwise: str) -> None:
+    for path in changed:
+        stdout.print(f"{verb} {path}")
+    stderr.print("Restart vLLM if it is running." if changed else otherwise)

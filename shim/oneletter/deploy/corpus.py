@@ -1,0 +1,86 @@
+"""A corpus as a stream of passages: from text files, from a column of tables, and from folders of either."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+from oneletter.tables.encoding import find_encoding, lines
+from oneletter.tables.read import open_table
+from oneletter.tables.table import KINDS, Hints, listed
+from oneletter.wire.errors import UsageError
+
+_PASSAGE_CHARACTERS = 1_000
+_MAX_PASSAGE_CHARACTERS = 100_000  # a tokenizer's working memory is many times its input
+
+
+class Corpus:
+    """A named file that cannot be read is an error. One found in a folder is left out, and `on_skip` is told why."""
+
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        *,
+        column: str | None = None,
+        encoding: str | None = None,
+        on_skip: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        for path in paths:
+            if not path.is_file() and not path.is_dir():
+                raise UsageError(f"{path} {'is neither a file nor a folder' if path.exists() else 'does not exist'}")
+        self._named = {path.resolve() for path in paths}
+        self.files = {file.resolve(): file for path in paths for file in _files(path)}
+        self._column, self._encoding, self._on_skip = column, encoding, on_skip
+
+    def __iter__(self) -> Iterator[str]:
+        for resolved, path in self.files.items():
+            try:
+                texts = self._open(path)
+            except UsageError as error:
+                if resolved in self._named:
+                    raise
+                self._on_skip(error.message)
+                continue
+            for text in texts:
+                text = text.replace("\r\n", "\n").replace("\r", "\n")
+                if text.strip():
+                    starts = range(0, len(text), _MAX_PASSAGE_CHARACTERS)
+                    yield from (text[start : start + _MAX_PASSAGE_CHARACTERS] for start in starts)
+
+    def _open(self, path: Path) -> Iterator[str]:
+        if path.suffix.lower() in KINDS or (self._column and path.suffix.lower() == ".json"):
+            return self._cells(path)
+        with path.open("rb") as file:
+            head = file.read(4096)
+        # Text in UTF-16 has zero bytes too, but also a mark, or a zero at one of the first two places.
+        if b"\0" in head and b"\0" not in head[:2] and not head.startswith((b"\xff\xfe", b"\xfe\xff")):
+            raise UsageError(f"{path} is not text; unpack it, or save it as UTF-8")
+        return _passages(lines(path, find_encoding(path, self._encoding)))
+
+    def _cells(self, path: Path) -> Iterator[str]:
+        table = open_table(path, Hints(encoding=self._encoding), expect=[self._column] if self._column else [])
+        if self._column is None and len(table.columns) != 1:
+            raise UsageError(f"{path} has the columns {listed(table.columns)}; name the one to read with --column")
+        index = 0 if self._column is None else table.index(self._column)
+        # JSON can spell half of a surrogate pair, which no tokenizer takes.
+        return (row.text(index).encode(errors="replace").decode() for row in table.rows())
+
+
+def _files(path: Path) -> Iterator[Path]:
+    if path.is_file():
+        yield path
+    elif path.is_dir():
+        for child in sorted(path.iterdir()):
+            if not child.name.startswith(".") and not (child.is_dir() and child.is_symlink()):
+                yield from _files(child)
+
+
+def _passages(text: Iterable[str]) -> Iterator[str]:
+    """Runs of whole lines. Each ends before a line that starts with ink, since tokens often span white space."""
+    passage = ""
+    for line in text:
+        if line.endswith("\r\n"):
+            line = line[:-2] + "\n"
+        if len(passage) >= (_MAX_PASSAGE_CHARACTERS if line[:1].isspace() else _PASSAGE_CHARACTERS):
+            yield passage
+            passage = ""
+        passage += line
+    yield passage

@@ -1,0 +1,176 @@
+"""A draft vocabulary: the token ids that the MTP head may propose, chosen by their frequency in a corpus."""
+
+import re
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders, pre_tokenizers
+
+from oneletter.deploy.corpus import Corpus
+from oneletter.files import read_document, replacing
+from oneletter.wire.errors import UsageError
+
+DEFAULT_SIZE = 48_000
+_HELD_OUT_ONE_IN = 10
+_BATCH_CHARACTERS = 500_000
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """A tokenizer, all its ids, and those to keep whatever the corpus: control tokens, and bytes to spell the rest."""
+
+    path: Path
+    tokenizer: Tokenizer
+    ids: frozenset[int]
+    required: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Report:
+    size: int
+    tokenizer_size: int
+    required: int
+    from_corpus: int
+    filled: int
+    corpus_tokens: int
+    held_out_tokens: int
+    coverage: float
+    coverage_by_size: dict[int, float]
+
+
+def load_tokens(name: str, revision: str | None = None) -> Tokens:
+    """`name` is a tokenizer.json, a model's folder or a Hugging Face repository."""
+    path = _find_tokenizer(name, revision)
+    try:
+        tokenizer = Tokenizer.from_file(str(path))
+    except Exception as error:  # the library raises nothing narrower
+        raise UsageError(f"{path} is not a tokenizer.json: {str(error).splitlines()[0]}") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    vocabulary: dict[str, int] = tokenizer.get_vocab()
+    alphabet = pre_tokenizers.ByteLevel.alphabet() if isinstance(tokenizer.decoder, decoders.ByteLevel) else []
+    required = {vocabulary[letter] for letter in alphabet if letter in vocabulary}
+    required |= {number for token, number in vocabulary.items() if _BYTE_TOKEN.fullmatch(token)}
+    required |= {*tokenizer.get_added_tokens_decoder(), *_added_in_config(path.with_name("tokenizer_config.json"))}
+    return Tokens(path, tokenizer, frozenset(vocabulary.values()) | required, frozenset(required))
+
+
+def _find_tokenizer(name: str, revision: str | None) -> Path:
+    path = Path(name)
+    if path.is_file():
+        return path
+    if not path.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+(?<!\.json)", name):
+        path = _download(name, revision)
+    if not (path / "tokenizer.json").is_file():
+        raise UsageError(f"found no tokenizer.json at {name}; give that file, its folder or a Hugging Face repository")
+    return path / "tokenizer.json"
+
+
+def _download(repository: str, revision: str | None) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        wanted = ["tokenizer.json", "tokenizer_config.json"]
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=wanted))
+    except Exception as error:  # the hub's own errors, and those of whichever HTTP client it uses
+        cause = str(error).strip().partition("\n")[0]
+        raise UsageError(f"{repository} is no folder, and cannot be downloaded: {cause}") from None
+
+
+def _added_in_config(path: Path) -> list[int]:
+    """Some models declare control tokens here that their tokenizer.json lacks."""
+    config = read_document(path) if path.is_file() else {}
+    try:
+        return [int(number) for number in config.get("added_tokens_decoder", {})]
+    except (AttributeError, TypeError, ValueError):
+        raise UsageError(f"{path} is not a tokenizer's config; download it again") from None
+
+
+def build(
+    tokens: Tokens,
+    corpus: Corpus,
+    out: Path,
+    *,
+    size: int = DEFAULT_SIZE,
+    held_out: Corpus | None = None,
+    on_progress: Callable[[int], None] = lambda _: None,
+) -> Report:
+    """Writes the vocabulary to `out`, and measures it on `held_out`, or else on a tenth of the corpus set aside."""
+    _check(tokens, corpus, held_out, out, size)
+    seen: Counter[int] = Counter()
+    unseen: Counter[int] = Counter()
+    for passage, ids in _encode(tokens.tokenizer, corpus, on_progress):
+        (unseen if held_out is None and _is_set_aside(passage) else seen).update(ids)
+    for _, ids in _encode(tokens.tokenizer, held_out or (), on_progress):
+        unseen.update(ids)
+    if held_out is not None and not (seen and unseen):
+        raise UsageError(f"{'--held-out' if seen else 'the corpus'} holds no text")
+    if not (seen and unseen):
+        raise UsageError("the corpus is too small to set a tenth aside; give more text, or other text with --held-out")
+
+    # Ties, and tokens that the corpus lacks, go by id: a BPE tokenizer numbers its commonest tokens first.
+    ranked = sorted(tokens.ids, key=lambda token: (token not in tokens.required, -seen[token], token))
+    with replacing(out) as draft:
+        draft.write_bytes("".join(f"{token}\n" for token in sorted(ranked[:size])).encode())
+    return _report(tokens, ranked, size, seen, unseen)
+
+
+def _check(tokens: Tokens, corpus: Corpus, held_out: Corpus | None, out: Path, size: int) -> None:
+    least, most = max(len(tokens.required), 1), len(tokens.ids)
+    if not least <= size <= most:
+        raise UsageError(f"--size must be from {least:,} (the control and byte tokens) to {most:,} (every token)")
+    held_files = held_out.files if held_out else {}
+    if shared := sorted(corpus.files.keys() & held_files):
+        raise UsageError(f"{shared[0]} is in both the corpus and --held-out, which would inflate the coverage")
+    if out.resolve() in {*corpus.files, *held_files, tokens.path.resolve()}:
+        raise UsageError(f"{out} is one of the inputs; give another --out")
+    if out.is_dir() or not out.parent.is_dir():
+        raise UsageError(f"cannot write {out}; --out takes a file in a folder that exists")
+
+
+def _is_set_aside(passage: str) -> bool:
+    """By content, so that every run agrees and copies of one passage never fall on both sides."""
+    return zlib.crc32(passage.strip().encode()) % _HELD_OUT_ONE_IN == 0
+
+
+def _encode(
+    tokenizer: Tokenizer, passages: Iterable[str], on_progress: Callable[[int], None]
+) -> Iterator[tuple[str, list[int]]]:
+    for batch in _batches(passages):
+        encoded = [each.ids for each in tokenizer.encode_batch_fast(batch, add_special_tokens=False)]
+        on_progress(sum(map(len, encoded)))
+        yield from zip(batch, encoded, strict=True)
+
+
+def _batches(passages: Iterable[str]) -> Iterator[list[str]]:
+    batch: list[str] = []
+    characters = 0
+    for passage in passages:
+        batch.append(passage)
+        characters += len(passage)
+        if characters >= _BATCH_CHARACTERS:
+            yield batch
+            batch, characters = [], 0
+    yield batch
+
+
+def _report(tokens: Tokens, ranked: list[int], size: int, seen: Counter[int], unseen: Counter[int]) -> Report:
+    required, total = len(tokens.required), unseen.total()
+    sizes = [each for each in (size // 4, size // 2, size, size * 2) if max(required, 1) <= each <= len(ranked)]
+    coverage = {each: sum(unseen[token] for token in ranked[:each]) / total for each in sizes}
+    from_corpus = sum(token in seen for token in ranked[required:size])
+    return Report(
+        size=size,
+        tokenizer_size=len(ranked),
+        required=required,
+        from_corpus=from_corpus,
+        filled=size - required - from_corpus,
+        corpus_tokens=seen.total(),
+        held_out_tokens=total,
+        coverage=coverage[size],
+        coverage_by_size=coverage,
+    )
