@@ -2,21 +2,32 @@
 
 import asyncio
 import json
+import shlex
+import sys
+import time
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from oneletter.cli import tables
 from oneletter.cli.common import DEFAULT_ENDPOINT, Endpoint, Key, progress, stderr
-from oneletter.evaluate import harness, runner
+from oneletter.evaluate import harness, retrieval, runner
 from oneletter.evaluate.journal import Journal
+from oneletter.evaluate.labelled import labelled_tasks
+from oneletter.evaluate.lines import plain
+from oneletter.evaluate.manifest import Manifest
 from oneletter.evaluate.rows import Method
-from oneletter.evaluate.tasks import read_tasks, task_paths
+from oneletter.evaluate.tasks import Task, read_tasks, task_paths
+from oneletter.files import read_questions, replacing
+from oneletter.tables.table import Hints
 from oneletter.wire.errors import InvalidRequest, UsageError
 from oneletter.wire.request import Options, validate
 
 app = typer.Typer()
 _STOPPED = 3  # the harness's exit status for a run that it gave up
+_LOG_EVERY_S = 30
+_SIZES = ",".join(map(str, retrieval.SIZES))
 
 
 def _options(text: str | None) -> dict[str, Any]:
@@ -30,10 +41,45 @@ def _options(text: str | None) -> dict[str, Any]:
     return dict(given)
 
 
+def _items(files: list[Path], questions: Path | None, columns: list[str], hints: Hints) -> list[Task]:
+    if questions is None:
+        if columns or any(file.suffix.lower() in (".csv", ".tsv", ".xlsx") for file in files):
+            raise UsageError("a labelled table needs --questions, the file that says what to ask about each row")
+        return read_tasks(files)
+    if len(files) != 1:
+        raise UsageError("with --questions, --tasks names one labelled table")
+    items, empty = labelled_tasks(files[0], read_questions(questions), columns, hints)
+    if empty:
+        stderr.print(f"Left out {empty} empty label cells.")
+    return items
+
+
+def _run(plan: runner.Plan) -> Manifest:
+    """With a bar in a terminal, and a line now and then in a log."""
+    with progress() as bar:
+        job, told = bar.add_task("items", total=len(plan.tasks)), 0.0
+
+        def show(journal: Journal) -> None:
+            nonlocal told
+            done = len(journal.done)
+            bar.update(job, completed=done)
+            if not told and journal.manifest.dataset:
+                stderr.print(f"Recognised by its hash: {journal.manifest.dataset}.")
+            if not told and done:
+                stderr.print(f"Resuming: {done} of {len(plan.tasks)} items have a row.")
+            if not told or time.monotonic() - told > _LOG_EVERY_S:
+                if told and not stderr.is_terminal:
+                    stderr.print(f"{done} of {len(plan.tasks)} items")
+                told = time.monotonic()
+
+        return asyncio.run(runner.run(plan, show))
+
+
 @app.command()
 def bench(
     tasks: Annotated[
-        list[str], typer.Option(metavar="FILES", help="JevBench task files (commas between them) or their folder.")
+        list[str],
+        typer.Option(metavar="FILES", help="JevBench task files (commas between) or a folder; or a labelled table."),
     ],
     results: Annotated[Path, typer.Option(metavar="FILE", help="The rows to write. An unfinished run is resumed.")],
     endpoint: Endpoint = DEFAULT_ENDPOINT,
@@ -41,7 +87,9 @@ def bench(
     model: Annotated[str | None, typer.Option(metavar="NAME", help="The model to ask for.")] = None,
     options: Annotated[str | None, typer.Option(metavar="JSON", help="Sent as each request's x_options.")] = None,
     concurrency: Annotated[int, typer.Option(min=1, max=1024, help="Requests in flight.")] = 1,
-    timeout: Annotated[float, typer.Option(min=0.001, help="Seconds to wait for one answer.")] = harness.TIMEOUT_S,
+    timeout: Annotated[
+        float, typer.Option(min=0.001, max=86_400, help="Seconds to wait for one answer.")
+    ] = harness.TIMEOUT_S,
     limit: Annotated[int | None, typer.Option(min=1, help="Go no further than this many items, for now.")] = None,
     retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Ask a finished run's failures again.")] = False,
     method: Annotated[
@@ -52,14 +100,23 @@ def bench(
         Path | None, typer.Option(metavar="DIR", help="Keep each request and reply here, text included.")
     ] = None,
     hardware: Annotated[str | None, typer.Option(metavar="TEXT", help="The server's hardware, for the record.")] = None,
+    questions: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="What to ask about each row of a labelled table.")
+    ] = None,
+    column: tables.Columns = None,
+    encoding: tables.Encoding = None,
+    delimiter: tables.Delimiter = None,
+    header_row: tables.HeaderRow = None,
+    sheet: tables.Sheet = None,
+    no_quotes: tables.NoQuotes = False,
 ) -> None:
     """Ask a server every item of a task set, and record one row for each."""
     if options and method != "readout":
         raise UsageError("--options goes with --method readout only")
     files = task_paths(tasks)
     plan = runner.Plan(
-        tasks=read_tasks(files),
-        files=files,
+        tasks=_items(files, questions, column or [], Hints(encoding, delimiter, header_row, sheet, no_quotes)),
+        files=[*files, questions] if questions else files,
         endpoint=endpoint,
         results=results,
         key=key,
@@ -74,13 +131,37 @@ def bench(
         raw_dir=raw_dir,
         hardware=hardware,
     )
-    with progress() as bar:
-        job = bar.add_task("items", total=len(plan.tasks))
-
-        def show(journal: Journal) -> None:
-            bar.update(job, completed=len(journal.done))
-
-        manifest = asyncio.run(runner.run(plan, show))
+    manifest = _run(plan)
     if manifest.stopped:
-        stderr.print(f"oneletter: stopped: {manifest.stopped}. Once that is fixed, the same command resumes the run.")
+        why = plain(manifest.stopped.rstrip("."), 800)
+        stderr.print(f"oneletter: stopped: {why}. Once that is fixed, the same command resumes the run.")
         raise typer.Exit(_STOPPED)
+    counts = f"{manifest.n_refused} refused, {manifest.n_failed} failed"
+    print(f"{manifest.n_attempted} of {manifest.n_planned} items have a row in {results} ({counts}).")
+    stderr.print(f"Score them with: oneletter rescore {shlex.quote(str(results))}")
+
+
+@app.command()
+def suite(
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="The task file to write; else stdout.")] = None,
+    sizes: Annotated[str, typer.Option(metavar="LIST", help="State sizes, in characters.")] = _SIZES,
+    count: Annotated[int, typer.Option(min=1, max=1000, help="Look-ups of each kind at each size.")] = 2,
+    seed: Annotated[int, typer.Option(help="The same seed gives the same items.")] = 0,
+    abstain: Annotated[
+        bool, typer.Option(help='Offer "not stated" as an option. Without it, only x_none can notice an absence.')
+    ] = True,
+) -> None:
+    """Make retrieval tasks whose answers are known by construction, to run with no download."""
+    try:
+        wanted = [int(size) for size in sizes.split(",")]
+    except ValueError:
+        raise UsageError("--sizes must be whole numbers with commas between, such as 256,1024") from None
+    lines = (f"{task.to_line()}\n" for task in retrieval.generate(wanted, count, seed, abstain=abstain))
+    if out is None:
+        sys.stdout.writelines(lines)
+        return
+    if out.exists() and not retrieval.made(out):
+        raise UsageError(f"{out} exists and is not a suite; give another --out")
+    with replacing(out) as draft, draft.open("w", encoding="utf-8", newline="\n") as file:
+        file.writelines(lines)
+    stderr.print(f"Wrote {out}. Run it with: oneletter bench --tasks {shlex.quote(str(out))} --results run.jsonl")

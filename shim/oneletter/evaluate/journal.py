@@ -24,11 +24,14 @@ class Journal:
     manifest: Manifest
     done: set[str] = field(default_factory=set)
     failed: set[str] = field(default_factory=set)
+    refused: int = 0
     models: set[str] = field(default_factory=set)
 
     def note(self, row: Row) -> None:
         self.done.add(row.task_id)
-        if not (row.ok or row.refused or row.hit_cap is not None):
+        if row.refused:
+            self.refused += 1
+        elif not row.ok and row.hit_cap is None:  # a written answer that is cut off or unreadable is a result
             self.failed.add(row.task_id)
         if row.ok and row.model:
             self.models.add(row.model)
@@ -49,7 +52,8 @@ class Journal:
         self.note(row)
 
     def save(self, **changes: object) -> None:
-        progress = {"n_attempted": len(self.done), "resolved_models": sorted(self.models)}
+        counts = {"n_attempted": len(self.done), "n_refused": self.refused, "n_failed": len(self.failed)}
+        progress = {**counts, "resolved_models": sorted(self.models)}
         self.manifest = self.manifest.model_copy(update=progress | changes)
         self.manifest.write(self.path)
 
@@ -61,9 +65,9 @@ class Journal:
         """Take out the rows that record a fault of the server, so that their items are asked again."""
         with replacing(self.path) as draft, draft.open("wb") as file:
             file.writelines(row.to_line() for row in read_rows(self.path) if row.task_id not in self.failed)
-        self.done -= self.failed
-        self.save(n_retried=self.manifest.n_retried + len(self.failed), finished_utc=None)
-        self.failed = set()
+        retried = self.manifest.n_retried + len(self.failed)
+        self.done, self.failed = self.done - self.failed, set()
+        self.save(n_retried=retried, finished_utc=None)
 
 
 def _difference(old: Manifest, new: Manifest, *, answered: bool) -> str | None:

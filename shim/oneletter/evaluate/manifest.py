@@ -87,6 +87,8 @@ class Manifest(BaseModel):
     hardware: Hardware
     n_planned: int
     n_attempted: int = 0
+    n_refused: int = 0
+    n_failed: int = 0
     n_retried: int = 0
     started_utc: str
     finished_utc: str | None = None

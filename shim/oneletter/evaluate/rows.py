@@ -37,7 +37,7 @@ class Row(BaseModel):
     group: str | None = None
     ts: float | None = None
     status: str | None = None
-    ok: bool
+    ok: bool = Field(default_factory=lambda earlier: earlier.get("status") == "ok")  # swanOne's rows leave it out
     valid: bool | None = None
     correct: bool | None = None
     predicted: str | int | None = None
@@ -67,6 +67,11 @@ class Row(BaseModel):
     labels: list[str] | None = None
     expected: str | int | None = None
     gold_probs: dict[str, Probability] | None = None
+
+    # swanOne's alone: read, and never written.
+    attempted: bool = Field(default=True, exclude=True)
+    input_tokens: int | None = Field(default=None, exclude=True)
+    output_tokens: int | None = Field(default=None, exclude=True)
 
     # Ours.
     excluded: bool = False
@@ -151,15 +156,23 @@ def _standalone(line: Line, row: Row) -> Row:
     return row if tier == row.tier else row.model_copy(update={"tier": tier})
 
 
-def read_rows(path: Path, tasks: Mapping[str, Task] | None = None) -> Iterator[Row]:
-    """Each row, with its type, labels and gold answer: from `tasks` where they are given, else its own."""
+def parse_rows(path: Path) -> Iterator[tuple[Line, Row]]:
+    """Each row as it was written, which for the harness's means without a gold answer."""
     seen: dict[str, int] = {}
     for line in read_lines(path):
         row = line.parse(Row, "a results row")
         if (first := seen.setdefault(row.task_id, line.number)) != line.number:
             raise line.error(f"duplicate id {plain(row.task_id)}, first seen on line {first}")
+        if row.status is None and row.attempted and "ok" not in row.model_fields_set:
+            raise line.error("not a results row: it has neither `ok` nor `status`")
         if row.probs is not None and abs(sum(row.probs.values()) - 1) > 0.02 + 1e-9:
             raise line.error("probs must sum to 1")
-        yield _standalone(line, row) if tasks is None else _joined(line, row, tasks)
+        yield line, row
     if not seen:
         raise UsageError(f"{path}:1: the file is empty; it should hold one results row a line")
+
+
+def read_rows(path: Path, tasks: Mapping[str, Task] | None = None) -> Iterator[Row]:
+    """Each row, with its type, labels and gold answer: from `tasks` where they are given, else its own."""
+    for line, row in parse_rows(path):
+        yield _standalone(line, row) if tasks is None else _joined(line, row, tasks)

@@ -21,7 +21,7 @@ from oneletter.evaluate.lines import plain
 from oneletter.evaluate.manifest import Hardware, Manifest, now
 from oneletter.evaluate.methods import Asker, Readout, Written
 from oneletter.evaluate.rows import Method, Row, task_fields
-from oneletter.evaluate.tasks import PUBLIC_231, PUBLIC_FILES, Task, dataset_hash, file_hash
+from oneletter.evaluate.tasks import Task, dataset_hash, file_hash, recognise
 from oneletter.wire.errors import EngineError, UsageError
 from oneletter.wire.reply import Card
 
@@ -60,13 +60,6 @@ async def _chat_model(http: Http) -> str:
         case {"data": [{"id": str(name)}]}:
             return name
     raise UsageError(f"{http.url} does not list exactly one model; name one with --model")
-
-
-def recognise(data_hash: str, file_hashes: Sequence[str]) -> str | None:
-    if data_hash == PUBLIC_231:
-        return "JevBench public 231"
-    tiers = [PUBLIC_FILES.get(each, "") for each in file_hashes]
-    return f"JevBench public, {' and '.join(tiers)} only" if tiers and all(tiers) else None
 
 
 def _manifest(plan: Plan, url: str, model: str, card: Card | None) -> Manifest:
@@ -112,10 +105,12 @@ class _Run:
     on_progress: Callable[[Journal], None]
     rules: StopRules = field(default_factory=StopRules)
     stopped: str | None = None
+    last_error: str | None = None
 
     async def work(self, queue: Iterator[Task]) -> None:
         while not self.stopped and (task := next(queue, None)):
             row = await self._ask(task)
+            self.last_error = row.error or self.last_error
             if not (stop := self.journal.stranger(row)):
                 self.journal.append(row)
                 self.on_progress(self.journal)
@@ -203,6 +198,10 @@ async def run(plan: Plan, on_progress: Callable[[Journal], None] = lambda _: Non
             finally:
                 for worker in workers:
                     worker.cancel()
-                nothing = "no item was answered" if journal.failed and journal.failed == journal.done else None
+                nothing = (
+                    f"no item was answered: {state.last_error}"
+                    if journal.failed and journal.failed == journal.done
+                    else None
+                )
                 journal.close(state.stopped or nothing)
             return journal.manifest

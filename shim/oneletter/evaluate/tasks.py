@@ -117,6 +117,14 @@ def file_hash(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def recognise(data_hash: str, file_hashes: Sequence[str] = ()) -> str | None:
+    """The name of JevBench's public items, if these are all of them or whole files of them."""
+    if data_hash == PUBLIC_231:
+        return "JevBench public 231"
+    tiers = [PUBLIC_FILES.get(each, "") for each in file_hashes]
+    return f"JevBench public, {' and '.join(tiers)} only" if tiers and all(tiers) else None
+
+
 def tier_of(task_id: str) -> str | None:
     prefix, dash, _ = task_id.partition("-")
     return _TIERS.get(prefix) if dash else None

@@ -1,0 +1,71 @@
+"""`oneletter rescore` and `oneletter compare`."""
+
+import json
+import math
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from oneletter.cli.common import AsJson, stderr
+from oneletter.evaluate import compare as pairing
+from oneletter.evaluate import report
+from oneletter.evaluate.blocks import as_text
+from oneletter.evaluate.board import DEFAULT_PRICE, Assumptions, EndpointKind
+from oneletter.evaluate.items import load_run
+from oneletter.evaluate.summary import summarise
+from oneletter.evaluate.tasks import Task, read_tasks, task_paths
+from oneletter.wire.errors import UsageError
+
+app = typer.Typer()
+
+Tasks = Annotated[
+    list[str] | None,
+    typer.Option("--tasks", metavar="FILES", help="The task files, which the harness's own results need."),
+]
+
+
+def _tasks(values: list[str] | None) -> dict[str, Task] | None:
+    return {task.id: task for task in read_tasks(task_paths(values))} if values else None
+
+
+@app.command()
+def rescore(
+    results: Annotated[Path, typer.Argument(help="Rows from oneletter bench, the JevBench harness or swanOne.")],
+    tasks: Tasks = None,
+    as_json: AsJson = False,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a report with charts.")] = None,
+    endpoint_kind: Annotated[EndpointKind, typer.Option(help="How the Speed axis adjusts latency.")] = "gpu",
+    price_in_per_m: Annotated[
+        float | None, typer.Option(min=0, help=f"USD per million input tokens; else {DEFAULT_PRICE} is assumed.")
+    ] = None,
+    price_out_per_m: Annotated[float | None, typer.Option(min=0, help="USD per million output tokens.")] = None,
+    cost_axis: Annotated[float | None, typer.Option(min=0, max=100, help="Assume this Cost axis instead.")] = None,
+) -> None:
+    """Score a recorded run, with no model."""
+    if html and html.suffix.lower() not in (".html", ".htm"):  # so that a slip cannot replace a run with a page
+        raise UsageError("--html must name a file that ends in .html")
+    if not all(math.isfinite(value or 0) for value in (price_in_per_m, price_out_per_m, cost_axis)):
+        raise UsageError("prices and --cost-axis must be finite numbers")
+    known = _tasks(tasks)
+    run = load_run(results, known)
+    summary = summarise(run, Assumptions(endpoint_kind, price_in_per_m, price_out_per_m, cost_axis))
+    if html:
+        from oneletter.evaluate.mistakes import write_report  # loads matplotlib
+
+        write_report(html, run, summary, known)
+        stderr.print(f"Wrote {html}")
+    print(json.dumps(summary.to_json(), indent=2) if as_json else as_text(report.sections(summary)))
+
+
+@app.command()
+def compare(
+    a: Annotated[Path, typer.Argument(help="The run before the change.")],
+    b: Annotated[Path, typer.Argument(help="The run after it.")],
+    tasks: Tasks = None,
+    as_json: AsJson = False,
+) -> None:
+    """Pair two runs by item, and say whether the gap is more than noise."""
+    known = _tasks(tasks)
+    comparison = pairing.compare(load_run(a, known), load_run(b, known))
+    print(json.dumps(comparison.to_json(), indent=2) if as_json else as_text(pairing.sections(comparison)))

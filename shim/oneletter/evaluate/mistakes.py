@@ -1,0 +1,57 @@
+"""The page that `rescore --html` writes: the summary, and where the mistakes are."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from oneletter.evaluate import report
+from oneletter.evaluate.blocks import Block, Section, Table, percent
+from oneletter.evaluate.charts import reliability_chart, risk_chart
+from oneletter.evaluate.items import Item, Run
+from oneletter.evaluate.lines import plain
+from oneletter.evaluate.page import write_page
+from oneletter.evaluate.summary import Summary, calls
+from oneletter.evaluate.tasks import Task
+
+_MOST_ROWS = 25
+_EXCERPT = 300
+
+
+def _confusions(items: Sequence[Item], wrong: Sequence[Item]) -> list[Block]:
+    asked = Counter((item.family, item.gold) for item in items)
+    pairs = Counter((item.family, item.gold, item.predicted) for item in wrong)
+    rows = [[*pair, count, asked[pair[:2]]] for pair, count in pairs.most_common(_MOST_ROWS)]
+    table = Table(["Family", "Gold answer", "Answered", "Times", "Items with that gold answer"], rows, text_columns=3)
+    return [f"The {len(rows)} most frequent of {len(pairs)}.", table] if len(rows) < len(pairs) else [table]
+
+
+def _excerpt(task: Task) -> str:
+    state = task.state if isinstance(task.state, str) else json.dumps(task.state, ensure_ascii=False)
+    return plain(" ".join(state.split()), _EXCERPT)
+
+
+def _confidently_wrong(wrong: Sequence[Item], tasks: Mapping[str, Task] | None) -> list[Block]:
+    surest = sorted(wrong, key=lambda item: -(item.top or 0))[:_MOST_ROWS]
+    header = ["Item", *(["Text"] if tasks else []), "Gold answer", "Answered", "Probability"]
+    rows = [
+        [item.id, *([_excerpt(tasks[item.id])] if tasks else []), item.gold, item.predicted, percent(item.top)]
+        for item in surest
+    ]
+    hint = "" if tasks else " Rescore with --tasks to see their text."
+    lead = f"The {len(rows)} surest of {len(wrong)} wrong answers. Some may be wrong labels.{hint}"
+    return [lead, Table(header, rows, text_columns=len(header) - 1)]
+
+
+def write_report(path: Path, run: Run, summary: Summary, tasks: Mapping[str, Task] | None) -> None:
+    headline, *details = report.sections(summary)
+    series = {"answers": calls(run.items)}
+    wrong = [item for item in run.items if item.gold is not None and item.predicted is not None and not item.correct]
+    charts = [Section("Can the probabilities be trusted?", [reliability_chart(series), risk_chart(series)])]
+    mistakes = [
+        Section("Confusions", _confusions(run.items, wrong) if wrong else ["No answer was wrong."]),
+        Section("Confidently wrong", _confidently_wrong(wrong, tasks) if wrong else ["No answer was wrong."]),
+    ]
+    sections = [headline, *(charts if series["answers"] else []), *details, *mistakes]
+    recorded = f"Recorded from {run.manifest.started_utc}. " if run.manifest else ""
+    write_page(path, run.path.name, sections, subtitle=f"{recorded}Scored by oneletter rescore.")
