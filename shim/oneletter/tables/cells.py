@@ -7,7 +7,7 @@ from datetime import date, datetime, time, timedelta
 from typing import Any, Self
 
 _PADDED = re.compile(r"0[0 -]*0")
-_NUMBER = re.compile(r"[+-]?(\d+([.,' \u00a0\u202f]\d+)*\.?|[.,]\d+)([eE][+-]?\d+)?%?", re.ASCII)
+_NUMBER = re.compile(r"[+-]?(\d+([.,]\d+)*\.?|[.,]\d+)([eE][+-]?\d+)?%?", re.ASCII)
 _FORMULA_SIGNS = tuple("=+-@＝＋－＠")
 
 

@@ -27,10 +27,11 @@ class _Reading:
     header: Row
     named: int
     regular: float
+    """The share of rows that are as wide as the header. One that is only shorter counts for a little over half."""
 
     @property
-    def merit(self) -> tuple[int, bool, float]:
-        return self.named, filled(self.header) > 1 and self.regular > 0.5, self.regular
+    def merit(self) -> tuple[int, bool, float, int]:
+        return self.named, filled(self.header) > 1 and self.regular > 0.5, self.regular, -self.header.number
 
 
 def open_delimited(path: Path, encoding: str, hints: Hints, expect: Sequence[str]) -> Table:

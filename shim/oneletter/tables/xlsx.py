@@ -17,8 +17,8 @@ from oneletter.tables.table import Hints, Row, Table, listed
 from oneletter.wire.errors import UsageError
 
 _MAX_UNPACKED_BYTES = 2 << 30
-# Only the characters that XML cannot carry. openpyxl has already undone the escape of a literal `_x`.
-_ESCAPED = re.compile(r"_x(00[01][0-9A-F]|FFF[EF])_")
+# How Excel spells the characters that XML cannot carry, and the underscore. openpyxl leaves them as they are.
+_ESCAPED = re.compile(r"_x(00[01][0-9A-F]|005F|FFF[EF])_")
 
 
 def open_xlsx(path: Path, hints: Hints, expect: Sequence[str]) -> Table:
@@ -107,6 +107,6 @@ def _cell(cell: Any) -> Cell:
         return _ESCAPED.sub(lambda found: chr(int(found[1], 16)), value)
     if value is None or isinstance(value, bool):
         return value
-    if isinstance(value, int | float) and cell.number_format == "General":
-        return value
+    if isinstance(value, int | float) and cell.number_format == "General" and abs(value) < 1e15:
+        return value  # a longer number keeps its format, or it would be written back as a long id is: as text
     return Formatted(value, cell.number_format)

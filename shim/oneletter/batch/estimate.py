@@ -1,0 +1,75 @@
+"""A dry run: what a table would cost, and which rows would fail. The model reads nothing."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from oneletter.batch.asker import unaskable
+from oneletter.batch.job import Item, Job
+from oneletter.batch.journal import scratch
+from oneletter.batch.output import Output
+from oneletter.batch.run import Connect, Pace, Watcher, checked_items
+from oneletter.batch.workers import for_each
+from oneletter.decide.decider import Decider
+from oneletter.wire.errors import InvalidRequest, TooLarge
+
+
+@dataclass(frozen=True, slots=True)
+class Misfit:
+    row: int
+    reason: str
+
+
+@dataclass
+class Estimate:
+    rows: int = 0
+    distinct: int = 0
+    input_tokens: int = 0
+    """For one read of each question, over the distinct rows that fit."""
+    misfits: list[Misfit] = field(default_factory=list)
+
+
+def estimate(job: Job, output: Output | None, connect: Connect, pace: Pace, watcher: Watcher) -> Estimate:
+    found = Estimate()
+    reasons: dict[bytes, str] = {}
+
+    def is_first(item: Item) -> bool:
+        found.rows += 1
+        return bool(
+            db.execute("SELECT 1 FROM firsts WHERE key = ? AND row = ?", (item.key, item.row.number)).fetchone()
+        )
+
+    async def inspect_all() -> None:
+        async def inspect(item: Item) -> None:
+            if isinstance(cost := await _cost(job, decider, item), int):
+                found.input_tokens += cost
+            else:
+                reasons[item.key] = cost
+            watcher.advance()
+
+        async with connect() as decider:
+            await decider.describe(job.model)
+            await for_each(job.items(), is_first, inspect, pace.concurrency)
+
+    with scratch() as db:
+        db.execute("CREATE TABLE firsts (key BLOB PRIMARY KEY, row INTEGER) WITHOUT ROWID")
+        pairs = ((item.key, item.row.number) for item in checked_items(job, output))
+        found.distinct = db.executemany("INSERT OR IGNORE INTO firsts VALUES (?, ?)", pairs).rowcount
+        watcher.start(0, found.distinct)
+        asyncio.run(inspect_all())
+    if reasons:
+        found.misfits = [Misfit(item.row.number, reasons[item.key]) for item in job.items() if item.key in reasons]
+    return found
+
+
+async def _cost(job: Job, decider: Decider, item: Item) -> int | str:
+    """The row's tokens, or why it cannot be decided."""
+    if verdict := unaskable(item.state):
+        return str(verdict.error)
+    try:
+        inspection = await decider.inspect(job.request(item.state))
+    except (InvalidRequest, TooLarge) as error:
+        return error.message
+    if inspection.fits:
+        return inspection.input_tokens
+    longest = max(question.tokens for question in inspection.questions.values())
+    return f"the prompt is {longest} tokens and the limit is {inspection.max_prompt_tokens}"

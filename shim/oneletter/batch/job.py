@@ -1,0 +1,80 @@
+"""What a batch run is asked to do, and the checks that need no model."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic_core import to_json
+
+from oneletter.tables.cells import as_json
+from oneletter.tables.read import open_table
+from oneletter.tables.state import States
+from oneletter.tables.table import Hints, Row, Table
+from oneletter.wire.errors import UsageError
+from oneletter.wire.request import Options, Question, Request, Text
+
+_BULK = Options(priority="bulk")
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """A row and its state. Rows with the same `key` have the same state, and are decided once."""
+
+    row: Row
+    state: Text
+    key: bytes
+
+
+@dataclass(frozen=True)
+class Job:
+    table: Table
+    states: States
+    questions: dict[str, Question]
+    model: str | None
+    identity: Mapping[str, str]
+    """What must stay the same for a run to resume, under the words that an error uses for it."""
+
+    @classmethod
+    def open(
+        cls, path: Path, hints: Hints, columns: Sequence[str], questions: dict[str, Question], model: str | None = None
+    ) -> "Job":
+        table = open_table(path, hints, expect=columns)
+        reading = (columns, table.header_row, table.delimiter, table.encoding, table.sheet, hints.no_quotes)
+        identity = {
+            "the input": table.sha256(),
+            "the choice of columns, or how the input is read,": _digest(reading),
+            "a question": _digest(questions),
+        }
+        return cls(table, States(table, columns, questions=questions), questions, model, identity)
+
+    def items(self) -> Iterator[Item]:
+        for row in self.table.rows():
+            state = self.states.of(row)
+            text = f"text {state}" if isinstance(state, str) else as_json(state)
+            yield Item(row, state, hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=16).digest())
+
+    def request(self, state: Text) -> Request:
+        # The questions were validated once, and a table may have millions of rows.
+        return Request.model_construct(state=state, model=self.model, questions=self.questions, x_options=_BULK)
+
+    def check_unchanged(self) -> None:
+        if self.table.sha256() != self.identity["the input"]:
+            raise UsageError(f"{self.table.path} changed during the run; put it back and resume, or give --restart")
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(to_json(value)).hexdigest()
+
+
+def check_paths(read: Sequence[Path], written: Sequence[Path]) -> None:
+    """Refuse to write over a file that the run needs, by whatever name or link, or where nothing can be written."""
+    for position, path in enumerate(written):
+        for other in (*read, *written[:position]):
+            if path.resolve() == other.resolve() or (path.exists() and other.exists() and path.samefile(other)):
+                raise UsageError(f"writing {path} would overwrite {other}, which this run needs; choose another name")
+        if path.exists() and not path.is_file():
+            raise UsageError(f"cannot write {path}: it is not a file")
+        if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+            raise UsageError(f"cannot write {path}: its folder does not exist, or is read-only")

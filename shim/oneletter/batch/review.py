@@ -1,0 +1,76 @@
+"""The rows that need a person, least sure first."""
+
+import pickle
+import sqlite3
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from oneletter.batch.columns import first_clash
+from oneletter.batch.verdict import BLANK, Decision, Verdict
+from oneletter.tables.cells import Cell, fold, is_empty
+from oneletter.tables.read import open_table
+from oneletter.tables.review import GATE, MARKER, ORIGINAL, PROBABILITY, SUGGESTED, is_review
+from oneletter.tables.table import Row, Table
+from oneletter.tables.write import Extended, Extension
+from oneletter.wire.errors import UsageError
+
+
+def review_layout(table: Table, ids: Sequence[str], *, gated: bool, guard_formulas: bool = True) -> Extension:
+    """The label columns must have the questions' own ids, for `calibrate`, so an input column there makes way."""
+    suffixes = ("", SUGGESTED, PROBABILITY, GATE) if gated else ("", SUGGESTED, PROBABILITY)
+    added = [*(name + suffix for name in ids for suffix in suffixes), MARKER]
+    wanted = set(map(fold, added))
+    kept = [name.strip() + ORIGINAL if fold(name) in wanted else name for name in table.columns]
+    renamed = [name for name in kept if name not in table.columns]
+    if clash := first_clash(set(kept) & set(table.columns), [*renamed, *added]):
+        raise UsageError(f"the review file would have two columns named {clash!r}; rename the question or the column")
+    return Extension(table, kept, added, guard_formulas)
+
+
+def check_replaceable(path: Path) -> None:
+    """A person's labels cannot be made again, so only a review file without any is written over."""
+    if not path.exists() or not path.stat().st_size:
+        return
+    table = open_table(path, expect=[MARKER])
+    if not is_review(table):
+        raise UsageError(f"{path} exists and is not a review file; move it, or give --review another name")
+    names = [fold(name) for name in table.columns]
+    labels = [index for index, name in enumerate(names) if name + SUGGESTED in names]
+    if any(not is_empty(row.cells[index]) for row in table.rows() for index in labels):
+        raise UsageError(f"{path} has labels in it, which would be lost; move it, or give --review another name")
+
+
+class Pile:
+    """Rows waiting to be sorted, kept in `db` since every row of the table may end up here."""
+
+    def __init__(self, db: sqlite3.Connection, ids: Sequence[str], below: float, *, gated: bool) -> None:
+        self._ids = ids
+        self._below = below
+        self._width = 3 if gated else 2
+        self._db = db
+        self._db.execute("CREATE TABLE pile (sureness REAL, entry BLOB)")
+        self.count = 0
+
+    def offer(self, row: Row, verdict: Verdict) -> None:
+        """Keep the row if it needs a person."""
+        cells: list[Cell]
+        if verdict.error:
+            if verdict == BLANK:
+                return
+            sureness, why, cells = 0.0, verdict.error, [None] * (len(self._ids) * (1 + self._width))
+        else:
+            pairs = zip(self._ids, verdict.decisions, strict=True)
+            unsure = {name: decision.probability for name, decision in pairs if self._needs_person(decision)}
+            if not unsure:
+                return
+            sureness, why = min(unsure.values()), f"unsure of {', '.join(unsure)}"
+            cells = [cell for decision in verdict.decisions for cell in (None, *decision[: self._width])]
+        entry = pickle.dumps((row, [*cells, f"row {row.number}: {why}"]))
+        self._db.execute("INSERT INTO pile VALUES (?, ?)", (sureness, entry))
+        self.count += 1
+
+    def least_sure_first(self) -> Iterator[Extended]:
+        return (pickle.loads(entry) for (entry,) in self._db.execute("SELECT entry FROM pile ORDER BY sureness, rowid"))
+
+    def _needs_person(self, decision: Decision) -> bool:
+        return decision.gate != "act" if decision.gate else decision.probability < self._below

@@ -1,0 +1,47 @@
+"""What is kept of a reply: enough to fill a row's new cells."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from pydantic_core import from_json, to_json
+
+from oneletter.readout.answers import top_outcome
+from oneletter.wire.reply import Answer, Gate, Reply
+
+
+class Decision(NamedTuple):
+    answer: str | int
+    """An option's name, yes or no, or a score's most probable level."""
+    probability: float
+    gate: Gate | None
+
+    @classmethod
+    def of(cls, answer: Answer) -> "Decision":
+        probabilities = answer.probabilities
+        top = answer.choice if answer.type == "choice" else top_outcome(probabilities)
+        return cls(int(top) if answer.type == "score" else top, round(probabilities[top], 6), answer.x_gate)
+
+
+class Verdict(NamedTuple):
+    """A decision for each question, in order, or the reason why there is none."""
+
+    decisions: tuple[Decision, ...] = ()
+    error: str | None = None
+    retry: bool = False
+    """The server failed, not the row, so the next run asks again."""
+
+    @classmethod
+    def of(cls, reply: Reply, ids: Iterable[str]) -> "Verdict":
+        return cls(tuple(Decision.of(reply.answers[name]) for name in ids))
+
+    @classmethod
+    def from_json(cls, data: bytes) -> "Verdict":
+        decisions, error, retry = from_json(data)
+        return cls(tuple(Decision(*each) for each in decisions), error, retry)
+
+    def to_json(self) -> bytes:
+        return to_json(self)
+
+
+BLANK = Verdict(error="nothing to decide: the state is empty")
+NOT_TEXT = Verdict(error="the state holds half of a surrogate pair, which is not text")

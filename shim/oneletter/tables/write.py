@@ -1,0 +1,87 @@
+"""Writing a table, one row at a time, in the kind that its name asks for."""
+
+import csv
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from oneletter.files import replacing
+from oneletter.tables.cells import Cell, as_json, as_text, guard
+from oneletter.tables.table import KINDS, Kind, Row, Table
+from oneletter.wire.errors import UsageError
+
+Extended = tuple[Row, Sequence[Cell]]
+"""A row of the source, and the cells to put after it."""
+
+
+def kind_to_write(path: Path) -> Kind:
+    if path.suffix.lower() not in KINDS:
+        raise UsageError(f"cannot tell what kind of table {path} is to be; end it in .csv, .tsv, .xlsx or .jsonl")
+    return KINDS[path.suffix.lower()]
+
+
+@dataclass(frozen=True)
+class Extension:
+    """A table to write: the columns of `source`, under the names `kept`, and then the columns `added`."""
+
+    source: Table
+    kept: Sequence[str]
+    added: Sequence[str]
+    guard_formulas: bool = True
+
+    def write(self, path: Path, rows: Iterable[Extended]) -> None:
+        """The file appears whole or not at all."""
+        kind = kind_to_write(path)
+        with replacing(path) as draft:
+            if kind == "xlsx":
+                from oneletter.tables.xlsx_write import write_xlsx  # openpyxl loads NumPy
+
+                cells = ([*row.cells, *added] for row, added in rows)
+                write_xlsx(draft, self.source.sheet, [*self.kept, *self.added], cells)
+            elif kind == "jsonl":
+                self._write_jsonl(draft, rows)
+            else:
+                self._write_delimited(draft, kind, rows)
+
+    def _write_delimited(self, path: Path, kind: Kind, rows: Iterable[Extended]) -> None:
+        source = self.source
+        own = source.delimiter if source.kind == "csv" and len(source.columns) > 1 else None
+        delimiter = "\t" if kind == "tsv" else own or ","
+        # Excel needs the mark to see UTF-8, and scripts trip over it, so only plain UTF-8 stays plain.
+        encoding = "utf-8" if source.encoding == "utf-8" else "utf-8-sig"
+        protect = guard if self.guard_formulas else str
+        with path.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
+            writer = csv.writer(file, delimiter=delimiter)
+            writer.writerow(map(protect, [*self.kept, *self.added]))
+            writer.writerows([protect(as_text(cell)) for cell in (*row.cells, *added)] for row, added in rows)
+
+    def _write_jsonl(self, path: Path, rows: Iterable[Extended]) -> None:
+        kept, added = self._keys(), [as_json(name) for name in self.added]
+        unchanged = tuple(self.kept) == self.source.columns
+        with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            for row, cells in rows:
+                own = row.source[1:-1].strip() if row.source and unchanged else _members(kept, row.cells)
+                file.write("{" + ", ".join(filter(None, (own, _members(added, cells)))) + "}\n")
+
+    def _keys(self) -> list[str]:
+        """An object cannot have a key twice, as a header can have a name."""
+        keys: dict[str, None] = {}
+        for position, name in enumerate(self.kept, 1):
+            key = name or f"column {position}"
+            while key in keys:
+                key = f"{key} (column {position})"
+            keys[key] = None
+        return [as_json(key) for key in keys]
+
+
+def _members(keys: Sequence[str], cells: Sequence[Cell]) -> str:
+    return ", ".join(f"{key}: {as_json(cell)}" for key, cell in zip(keys, cells, strict=True))
+
+
+def check_fits_workbook(table: Table, row: Row, position: int, added: int) -> None:
+    """Refuse what Excel would cut off. `position` counts the rows of data from 1."""
+    if position >= 1_048_576 or len(row.cells) + added > 16_384:
+        raise UsageError(f"{table.path} is over a sheet's 1,048,576 rows or 16,384 columns; write CSV or JSON Lines")
+    for text in map(as_text, row.cells):
+        if len(text) > 16_383 and len(text.encode("utf-16-le", "surrogatepass")) > 2 * 32_767:
+            raise UsageError(f"{table.where(row)}: a cell is over Excel's 32,767 characters; write CSV or JSON Lines")
