@@ -1,0 +1,111 @@
+"""`up` and `down`, and the options that choose a recipe."""
+
+import signal
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from oneletter.cli.common import stderr
+from oneletter.deploy import launch, script
+from oneletter.deploy.doctor.finding import known_checks, require
+from oneletter.deploy.doctor.flags import check_flags
+from oneletter.deploy.machine import this_machine
+from oneletter.deploy.plan import Site, make_plan
+from oneletter.deploy.recipe import Selection, deployment_name, load, names
+from oneletter.deploy.watch import watch
+from oneletter.wire.errors import UsageError
+
+app = typer.Typer()
+
+RECIPE_HELP = f"{', '.join(names())}, or a recipe file."
+Switches = Annotated[
+    list[str] | None, typer.Option("--with", metavar="SWITCH", help="Turn on a recipe's switch, such as vision or mtp.")
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="PATH=VALUE", help="Change any setting: args.max-model-len=8192. null removes one."),
+]
+ShimPort = Annotated[int | None, typer.Option("--port", metavar="PORT", help="The shim's port.  [default: 8009]")]
+VllmPort = Annotated[int | None, typer.Option("--vllm-port", metavar="PORT", help="vLLM's port.  [default: 8890]")]
+PleTable = Annotated[Path | None, typer.Option(metavar="FOLDER", help="MiaAI Lab's packed PLE table, for spark-filed.")]
+DraftVocab = Annotated[Path | None, typer.Option(metavar="FILE", help="A draft vocabulary, for --with mtp.")]
+
+
+def overrides_from(
+    given: Sequence[str] | None,
+    port: int | None,
+    vllm_port: int | None,
+    ple_table: Path | None,
+    draft_vocab: Path | None,
+    clone: Path | None = None,
+) -> list[str]:
+    """Each of these options is short for one --set."""
+    paths = {"ple_table.folder": ple_table, "draft_vocab.file": draft_vocab, "clone": clone}
+    short = [f"{name}={path.expanduser().absolute()}" for name, path in paths.items() if path]
+    short += [f"{name}={value}" for name, value in (("shim.port", port), ("args.port", vllm_port)) if value is not None]
+    return [*short, *(given or ())]
+
+
+@app.command()
+def up(
+    recipe: Annotated[str, typer.Argument(metavar="RECIPE", help=RECIPE_HELP)],
+    model: Annotated[
+        str | None, typer.Option("--model", "--weights", metavar="REPO[@REVISION]|FOLDER", help="Other weights.")
+    ] = None,
+    switches: Switches = None,
+    overrides: Overrides = None,
+    port: ShimPort = None,
+    vllm_port: VllmPort = None,
+    ple_table: PleTable = None,
+    draft_vocab: DraftVocab = None,
+    clone: Annotated[
+        Path | None, typer.Option("--from", metavar="CLONE", help="A clone of swanone-recipe, to take its files from.")
+    ] = None,
+    ignore: Annotated[list[str] | None, typer.Option(metavar="CHECK", help="Go on although this check fails.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the commands, and do nothing.")] = False,
+    compose: Annotated[bool, typer.Option("--compose", help="A dry run that prints a Compose file.")] = False,
+    pod: Annotated[bool, typer.Option("--pod", help="A dry run for a shell inside the image, with no Docker.")] = False,
+    prepare: Annotated[bool, typer.Option("--prepare", help="Check, download and build, but start nothing.")] = False,
+) -> None:
+    """Start vLLM in Docker and the shim in front of it, check both, and print the endpoint."""
+    if (compose and pod) or (prepare and (dry_run or compose)):
+        raise UsageError("choose one of --dry-run, --compose, --pod and --prepare")
+    changes = overrides_from(overrides, port, vllm_port, ple_table, draft_vocab, clone)
+    selection = Selection(recipe, switches or (), model, changes, known_checks(ignore or ()))
+    machine = this_machine()
+    plan = make_plan(load(selection), machine)
+    launcher = launch.Launcher(machine, stderr.print, selection.ignored)
+    if prepare:
+        launcher.prepare(plan, pod=pod)
+    elif dry_run or compose or pod:
+        require(check_flags(plan), selection.ignored)
+        render = script.compose_file if compose else script.pod_commands if pod else script.docker_commands
+        print(render(plan, selection), end="")
+    else:
+        before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            launcher.up(plan)
+        finally:
+            signal.signal(signal.SIGTERM, before)
+        stderr.print(f"{plan.recipe.model} is ready; stop it with `oneletter down {plan.site.name}`")
+        print(plan.shim_url)
+
+
+@app.command()
+def down(
+    recipe: Annotated[str | None, typer.Argument(metavar="[RECIPE]", help="Default: all that `up` started.")] = None,
+    on_low_memory: Annotated[
+        bool, typer.Option("--on-low-memory", help="Be the memory watch: wait, and stop vLLM only if memory runs low.")
+    ] = False,
+) -> None:
+    """Stop the shim and vLLM gracefully. Downloads and compiled kernels are kept."""
+    if on_low_memory:
+        if not recipe:
+            raise UsageError("--on-low-memory needs a recipe's name")
+        watch(Site(deployment_name(recipe)))
+        return
+    sites = [Site(deployment_name(recipe))] if recipe else launch.deployed()
+    stopped = [site.name for site in sites if launch.down(site)]
+    stderr.print(f"Stopped {', '.join(stopped)}" if stopped else "Nothing to stop")

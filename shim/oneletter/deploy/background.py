@@ -1,0 +1,78 @@
+"""Our processes that outlive `up`, and a dropped SSH session with it: the shim and the memory watch."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+_MARK = "ONELETTER_PID_FILE"  # in the process's environment: a pid alone may since have gone to a stranger
+_GRACE_S = 30
+
+
+@dataclass(frozen=True)
+class Background:
+    folder: Path
+    role: str
+
+    @property
+    def log(self) -> Path:
+        return self.folder / f"{self.role}.log"
+
+    @property
+    def _pid_file(self) -> Path:
+        return self.folder / f"{self.role}.pid"
+
+    def process(self) -> psutil.Process | None:
+        with suppress(OSError, ValueError, psutil.Error):
+            process = psutil.Process(int(self._pid_file.read_text()))
+            if process.environ().get(_MARK) == str(self._pid_file):
+                return process
+        return None
+
+    def runs_as(self, arguments: Sequence[str], env: Mapping[str, str]) -> bool:
+        """Whether it is running with these arguments and these SHIM_* settings."""
+        with suppress(psutil.Error):
+            if process := self.process():
+                same_command = process.cmdline()[-len(arguments) :] == list(arguments)
+                return same_command and _settings(process.environ()) == _settings({**os.environ, **env})
+        return False
+
+    def start(self, arguments: Sequence[str], env: Mapping[str, str]) -> None:
+        """Run `oneletter ARGUMENTS`."""
+        with open(self.log, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as log:
+            child = subprocess.Popen(
+                [sys.executable, "-P", "-m", "oneletter", *arguments],
+                env={**os.environ, **env, _MARK: str(self._pid_file)},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        self._pid_file.write_text(str(child.pid))
+        child.returncode = 0  # it is meant to outlive us, which Popen would otherwise warn of
+
+    def stop(self) -> bool:
+        """SIGTERM, which lets the shim finish its requests; then SIGKILL. False if it was not running."""
+        process = self.process()
+        if process:
+            with suppress(psutil.NoSuchProcess):
+                process.terminate()
+                deadline = time.monotonic() + _GRACE_S
+                while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                    time.sleep(0.05)
+                process.kill()
+        self._pid_file.unlink(missing_ok=True)
+        return process is not None
+
+    def last_line(self) -> str:
+        return (self.log.read_text(errors="replace").strip().splitlines() or ["it logged nothing"])[-1]
+
+
+def _settings(env: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in env.items() if name.startswith("SHIM_")}

@@ -1,0 +1,164 @@
+"""Docker, through its command line: the same words that a dry run prints."""
+
+import csv
+import io
+import json
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from oneletter.wire.errors import SetupError
+
+RECIPE_LABEL = "oneletter.recipe"
+PLAN_LABEL = "oneletter.plan"
+GRACE_S = 30  # a killed vLLM leaves its segments in /dev/shm
+_TIMEOUT_S = 180
+_ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+@dataclass(frozen=True)
+class Mount:
+    host: Path
+    target: str
+    writable: bool = False
+
+    def __str__(self) -> str:
+        """For --mount, which unlike -v takes any path, and refuses a missing one instead of making a folder of it."""
+        fields = ["type=bind", f"source={self.host}", f"target={self.target}"]
+        return _csv(fields if self.writable else [*fields, "readonly"])
+
+
+@dataclass(frozen=True)
+class Container:
+    name: str
+    recipe: str
+    fingerprint: str
+    image: str
+    gpus: str
+    env: Mapping[str, str]
+    secrets: tuple[str, ...]
+    """Variables that Docker copies from our environment, so that their values are on no command line."""
+    mounts: tuple[Mount, ...]
+    args: tuple[str, ...]
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {RECIPE_LABEL: self.recipe, PLAN_LABEL: self.fingerprint}
+
+    def run_words(self) -> list[list[str]]:
+        """`docker run` up to the image, in groups that read well as lines."""
+        gpus = self.gpus if self.gpus == "all" else _csv([f"device={self.gpus}"])
+        return [
+            ["docker", "run", "--detach", "--name", self.name],
+            [word for name, value in self.labels.items() for word in ("--label", f"{name}={value}")],
+            ["--gpus", gpus, "--network", "host", "--ipc", "host", "--ulimit", "memlock=-1"],
+            *(["-e", each] for each in (*(f"{name}={value}" for name, value in self.env.items()), *self.secrets)),
+            *(["--mount", str(mount)] for mount in self.mounts),
+            [self.image],
+        ]
+
+
+@dataclass(frozen=True)
+class State:
+    running: bool
+    exit_code: int
+    oom_killed: bool
+    fingerprint: str | None
+    """None for a container that we did not start."""
+
+
+def _csv(fields: list[str]) -> str:
+    csv.writer(line := io.StringIO()).writerow(fields)
+    return line.getvalue().removesuffix("\r\n")
+
+
+def _call(*words: str, merged: bool = False) -> subprocess.CompletedProcess[str]:
+    """In a session of its own, so that a second Ctrl-C cannot cut short the clean-up after the first."""
+    try:
+        return subprocess.run(
+            ["docker", *words],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT if merged else subprocess.PIPE,
+            text=True,
+            errors="replace",
+            timeout=_TIMEOUT_S,
+            start_new_session=True,
+        )
+    except FileNotFoundError:
+        raise SetupError("`docker` is not on the PATH") from None
+    except subprocess.TimeoutExpired:
+        raise SetupError(f"`docker {words[0]}` did not answer in {_TIMEOUT_S} s") from None
+
+
+def _output(*words: str, absent_ok: bool = False) -> str | None:
+    done = _call(*words)
+    if not done.returncode:
+        return done.stdout
+    if absent_ok and "no such" in done.stderr.lower() and "no such file" not in done.stderr.lower():
+        return None
+    said = [line for line in done.stderr.splitlines() if line.strip() and "--help" not in line]
+    raise SetupError(f"`docker {words[0]}` failed: {said[-1] if said else f'status {done.returncode}'}")
+
+
+def _inspect(kind: str, name: str) -> Any:
+    output = _output(kind, "inspect", name, absent_ok=True)
+    return json.loads(output)[0] if output else None
+
+
+def server_version() -> str:
+    return (_output("version", "--format", "{{.Server.Version}}") or "").strip()
+
+
+def image_architecture(image: str) -> str | None:
+    """None where the image has not been pulled."""
+    found = _inspect("image", image)
+    return str(found["Architecture"]) if found else None
+
+
+def image_vllm_version(image: str) -> str:
+    script = "import importlib.metadata as m; print(m.version('vllm'))"
+    return (_output("run", "--rm", "--network", "none", "--entrypoint", "python3", image, "-c", script) or "").strip()
+
+
+def pull(image: str) -> None:
+    if subprocess.run(["docker", "pull", image], stdin=subprocess.DEVNULL, stdout=sys.__stderr__).returncode:
+        raise SetupError(f"cannot pull {image}; check the network, or bring it with `docker load`")
+
+
+def state(name: str) -> State | None:
+    if not (found := _inspect("container", name)):
+        return None
+    now, labels = found["State"], found["Config"].get("Labels") or {}
+    return State(now["Running"], now["ExitCode"], now["OOMKilled"], labels.get(PLAN_LABEL))
+
+
+def recipes() -> list[str]:
+    """The recipe of each container that we started, running or not."""
+    listed = _output("ps", "--all", "--filter", f"label={PLAN_LABEL}", "--format", f'{{{{.Label "{RECIPE_LABEL}"}}}}')
+    return (listed or "").split()
+
+
+def run(container: Container) -> None:
+    _output(*[word for group in container.run_words() for word in group][1:], *container.args)
+
+
+def last_lines(name: str, count: int, *, hiding: str) -> list[str]:
+    """The end of the log, safe to print and without the value of the variable `hiding`."""
+    text = _call("logs", "--tail", str(count), name, merged=True).stdout
+    if secret := os.environ.get(hiding, "").strip():
+        text = text.replace(secret, "***")
+    return [line for line in _ESCAPES.sub("", text).splitlines() if line.strip()][-count:]
+
+
+def stop(name: str) -> None:
+    _output("stop", "-t", str(GRACE_S), name, absent_ok=True)
+
+
+def remove(name: str) -> None:
+    _output("rm", name, absent_ok=True)

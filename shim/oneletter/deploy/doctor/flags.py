@@ -1,0 +1,85 @@
+"""Checks of a plan's settings. They need no machine, so a dry run makes them too."""
+
+import ipaddress
+import os
+import re
+from collections.abc import Iterator
+
+from oneletter.deploy.doctor.finding import Finding, judged
+from oneletter.deploy.memory import safe_share
+from oneletter.deploy.plan import KEY_VARIABLE, Plan
+from oneletter.deploy.recipe import Recipe
+
+SECRET = re.compile(r"(key|secret|password|(hf|hub|access|auth).token)$", re.IGNORECASE)
+_MAX_COMPILERS = 4
+
+
+def check_flags(plan: Plan) -> Iterator[Finding]:
+    yield _exposure(plan)
+    if plan.spark_gib:
+        yield _memory_budget(plan.recipe, plan.spark_gib)
+        yield _compiler_jobs(plan.recipe)
+        if plan.recipe.weights.ple_gib:
+            yield _table_offload(plan.recipe)
+    if "VLLM_PLE_CPU_OFFLOAD" in plan.recipe.env and not plan.recipe.overlay:
+        detail = "the preview image cannot load this checkpoint without the nine patched files"
+        yield Finding("image-files", "fail", detail, "add --set overlay=filed")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def table_is_on_disk(recipe: Recipe) -> bool:
+    return bool(recipe.ple_table or recipe.flags.engram_config.get("disk_offload"))
+
+
+def _exposure(plan: Plan) -> Finding:
+    recipe, shim, host = plan.recipe, plan.shim, plan.recipe.flags.host
+    if named := [name for name in (*recipe.args, *recipe.env, *recipe.shim) if SECRET.search(name)]:
+        detail = f"{named[0]} would be on a command line, and in vLLM's log"
+        return Finding("exposure", "fail", detail, f"take it out, and export {KEY_VARIABLE} or SHIM_API_KEY instead")
+    if not (shim.on_loopback or shim.api_key or shim.allow_open):
+        detail = f"the shim would listen on {shim.host} with no key"
+        return Finding("exposure", "fail", detail, "export SHIM_API_KEY, or keep it on 127.0.0.1")
+    fix = "keep args.host at 127.0.0.1 and open the shim instead: a key does not cover all of vLLM's routes"
+    keyed = bool(os.environ.get(KEY_VARIABLE))
+    detail = f"vLLM listens on {host}, and the shim on {shim.host}"
+    return judged("exposure", is_loopback(host), detail, fix, "warn" if keyed else "fail")
+
+
+def _memory_budget(recipe: Recipe, total: float) -> Finding:
+    share, safe = recipe.flags.gpu_memory_utilization, safe_share(total, recipe.on_spark)
+    fix = f"add --set args.gpu-memory-utilization={safe}, or less"
+    if share is None:
+        return Finding("memory-budget", "fail", "with no budget set, vLLM takes all of the Spark's memory", fix)
+    detail = f"a budget of {share} leaves the host {total * (1 - share):.1f} of {total:.1f} GiB"
+    if share > safe:
+        return Finding("memory-budget", "fail", f"{detail}; under {recipe.on_spark.reserve_gib:g} it can freeze", fix)
+    if (needed := recipe.needs.budget_gib) and share * total < needed:
+        fix = (
+            f"set a budget between {needed / total:.3f} and {safe}" if safe * total >= needed else "use a smaller model"
+        )
+        return Finding("memory-budget", "fail", f"{detail}, but the model needs {needed:g} GiB", fix)
+    return Finding("memory-budget", "ok", detail)
+
+
+def _compiler_jobs(recipe: Recipe) -> Finding:
+    jobs = recipe.env.get("MAX_JOBS", "unset")
+    limited = jobs.isdecimal() and 0 < int(jobs) <= _MAX_COMPILERS
+    fix = "add --set env.MAX_JOBS=2: each kernel compiler takes up to 8 GiB"
+    return judged("compiler-jobs", limited, f"MAX_JOBS is {jobs}", fix)
+
+
+def _table_offload(recipe: Recipe) -> Finding:
+    if not table_is_on_disk(recipe):
+        detail = f"the PLE table would hold {recipe.weights.ple_gib:g} GiB of the Spark's memory"
+        return Finding(
+            "table-offload", "fail", detail, "use the `spark` recipe, with its engram-config of disk_offload"
+        )
+    strategy = recipe.args.get("safetensors-load-strategy", "lazy")
+    fix = "add --set args.safetensors-load-strategy=lazy: the table's shards must be memory-mapped"
+    return judged("table-offload", strategy == "lazy", f"the PLE table stays on disk, with {strategy} loading", fix)

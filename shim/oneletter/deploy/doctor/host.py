@@ -1,0 +1,136 @@
+"""Checks of the machine, Docker and the image."""
+
+import math
+import shutil
+from collections.abc import Iterator
+
+from oneletter.deploy import docker, overlay
+from oneletter.deploy.background import Background
+from oneletter.deploy.doctor.finding import Finding, judged
+from oneletter.deploy.doctor.flags import table_is_on_disk
+from oneletter.deploy.machine import Gpu, Machine, port_is_free
+from oneletter.deploy.plan import Plan
+from oneletter.wire.errors import SetupError
+
+_HOST_GIB_BESIDE_TABLE = 24  # with a pinned table rounded up to 36, this passes a host sold as 64 GB
+_SPARK_IDLE_GIB = 9
+_MAX_SHARE = 0.95
+_TOOLKIT = ("nvidia-container-runtime-hook", "nvidia-ctk")
+
+
+def check_machine(plan: Plan, machine: Machine, *, running: bool = False) -> Iterator[Finding]:
+    """With our container `running`, what holds the GPU and the memory is ours."""
+    cards = machine.chosen(plan.recipe.gpus)
+    yield _gpu(plan, machine, cards)
+    if (built_for := plan.recipe.needs.architecture) and built_for != machine.architecture:
+        yield _architecture(built_for, machine)
+    if cards and not plan.spark_gib and (needed := plan.recipe.needs.budget_gib):
+        yield gpu_memory(plan, cards, needed)
+    if cards and not running:
+        jobs = [f"{job.name} (pid {job.pid})" for job in machine.jobs if job.gpu_uuid in {gpu.uuid for gpu in cards}]
+        detail = f"on the GPU now: {', '.join(jobs) or 'nothing'}"
+        fix = "stop that work, or choose another card with --set gpus=INDEX"
+        yield judged("gpu-free", not jobs, detail, fix, "fail" if machine.is_spark else "warn")
+    if not running:
+        yield from _host_memory(plan, machine)
+
+
+def _gpu(plan: Plan, machine: Machine, cards: list[Gpu]) -> Finding:
+    needs = plan.recipe.needs
+    if not machine.gpus:
+        fix = "install NVIDIA's driver; without a GPU, use `oneletter serve`, or --dry-run to see the commands"
+        return Finding("gpu", "fail", "nvidia-smi shows no GPU", fix)
+    if not cards:
+        return Finding("gpu", "fail", f"no GPU is called {plan.recipe.gpus}", "see `nvidia-smi -L`, and set gpus")
+    card = cards[0]
+    detail = f"{card.name}, driver {card.driver}"
+    if needs.spark and not machine.is_spark:
+        return Finding("gpu", "fail", f"{card.name} is not a DGX Spark", "use `h100` or `gpu`")
+    if any(name in card.name for name in needs.not_gpus):
+        return Finding("gpu", "fail", f"this image has no code for {card.name}", "use `h100`")
+    major = card.driver.partition(".")[0]
+    new_enough = not (needs.driver and major.isdecimal()) or int(major) >= (needs.driver or 0)
+    return judged("gpu", new_enough, detail, f"install driver {needs.driver} or newer")
+
+
+def gpu_memory(plan: Plan, cards: list[Gpu], needed: float) -> Finding:
+    flags = plan.recipe.flags
+    used = cards[: flags.tensor_parallel_size * flags.pipeline_parallel_size]
+    total, share = plan.spark_gib or sum(gpu.gib or 0 for gpu in used), flags.gpu_memory_utilization or 1
+    if not total:
+        return Finding("gpu-memory", "skip", "nvidia-smi reports no memory size")
+    fix = f"use a card of {math.ceil(needed / 0.9)} GiB or more, or a smaller model: `oneletter up gpu --model REPO`"
+    if needed <= total * _MAX_SHARE and not plan.spark_gib:
+        fix = f"add --set args.gpu-memory-utilization={math.ceil(needed / total * 100) / 100} or more"
+    detail = f"vLLM may use {total * share:.1f} of {total:.1f} GiB, and the model needs {needed:.0f}"
+    return judged("gpu-memory", total * share >= needed, detail, fix)
+
+
+def _host_memory(plan: Plan, machine: Machine) -> Iterator[Finding]:
+    memory, table = machine.memory, plan.recipe.weights.ple_gib
+    if memory and machine.is_spark:
+        used = memory.total - memory.available
+        room = memory.available - memory.total * (plan.recipe.flags.gpu_memory_utilization or 0)
+        detail = f"the host already uses {used:.1f} GiB, which leaves {room:.1f} beside the budget"
+        fix = f"stop other work: the reserve allows for about {_SPARK_IDLE_GIB} GiB"
+        yield judged("host-memory", used <= _SPARK_IDLE_GIB, detail, fix, "warn" if room > 10 else "fail")
+    elif memory and table and not table_is_on_disk(plan.recipe):
+        # PyTorch rounds each pinned allocation up to a power of two. The codes are 8/9 of the table, the scales 1/9.
+        pinned = sum(2 ** math.ceil(math.log2(table * part / 9)) for part in (8, 1))
+        limit = min(memory.total, machine.cgroup_gib or math.inf)
+        detail = f"{limit:.0f} GiB of RAM, of which the PLE table may pin {pinned}"
+        fix = f"get {pinned + _HOST_GIB_BESIDE_TABLE} GiB or more, or use `h100 --with disk-table`"
+        yield judged("host-memory", limit >= pinned + _HOST_GIB_BESIDE_TABLE, detail, fix)
+
+
+def check_ports(plan: Plan, *, running: bool = False) -> Finding:
+    flags, shim = plan.recipe.flags, Background(plan.site.folder, "shim").process()
+    wanted = [] if running else [(flags.host, flags.port, "--vllm-port")]
+    if not (shim and str(plan.shim.port) == shim.cmdline()[-1]):
+        wanted.append((plan.shim.host, plan.shim.port, "--port"))
+    for host, port, flag in wanted:
+        if not port_is_free(host, port):
+            fix = f"stop what holds it (`oneletter down`, if it is ours), or choose another with {flag}"
+            return Finding("ports", "fail", f"port {port} on {host} is taken", fix)
+    fix = "choose another with --vllm-port: on some Sparks comfy-h3.service starts GPU work when 8888 answers"
+    detail = f"vLLM gets port {flags.port}, and the shim {plan.shim.port}"
+    return judged("ports", not (plan.spark_gib and flags.port == 8888), detail, fix, "warn")
+
+
+def check_docker() -> Finding:
+    try:
+        detail = f"Docker {docker.server_version()}"
+    except SetupError as error:
+        fix = "install Docker, start it and join the `docker` group; inside a pod, use --pod"
+        return Finding("docker", "fail", error.message, fix)
+    if any(map(shutil.which, _TOOLKIT)):
+        return Finding("docker", "ok", detail)
+    return Finding("docker", "warn", f"{detail}, but no nvidia-ctk", "install the NVIDIA Container Toolkit")
+
+
+def check_image(plan: Plan, machine: Machine) -> Iterator[Finding]:
+    recipe = plan.recipe
+    if (built_for := docker.image_architecture(recipe.image)) is None:
+        yield Finding("image-files", "skip", f"{recipe.image} is not here yet; `up` pulls it")
+        return
+    yield _architecture(built_for, machine)
+    if built_for != machine.architecture:
+        return
+    try:
+        version = docker.image_vllm_version(recipe.image)
+        if recipe.overlay:
+            manifest = overlay.load(recipe.overlay)
+            overlay.check_stock(manifest, overlay.read_image(manifest, recipe.image))
+    except SetupError as error:
+        yield Finding("image-files", "fail", error.message, "pull the recipe's own image again")
+        return
+    expected = recipe.vllm_version or version
+    detail = f"vLLM {version}" + (f", with the files that `{recipe.overlay}` replaces" if recipe.overlay else "")
+    fix = f"use an image of vLLM {expected}, which the recipe's flags were written for"
+    yield judged("image-files", expected in (version, version.partition("+")[0]), detail, fix, "warn")
+
+
+def _architecture(built_for: str, machine: Machine) -> Finding:
+    detail = f"the image is for {built_for}, and this machine is {machine.architecture}"
+    fix = "use this machine's recipe: `spark` and `spark-filed` are arm64, `h100-filed` is amd64"
+    return judged("image-architecture", built_for == machine.architecture, detail, fix)

@@ -1,0 +1,77 @@
+"""A whole examination, and its form for a bug report."""
+
+import asyncio
+import json
+import platform
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from oneletter import __version__
+from oneletter.deploy import docker
+from oneletter.deploy.doctor import checkpoint, host, live
+from oneletter.deploy.doctor.finding import Finding
+from oneletter.deploy.doctor.flags import SECRET, check_flags
+from oneletter.deploy.machine import Machine
+from oneletter.deploy.plan import Plan
+from oneletter.deploy.recipe import Recipe
+
+FORMAT_VERSION = 1
+
+
+def examine(plan: Plan | None, machine: Machine, vllm: str | None, model: str | None) -> Iterator[Finding]:
+    """A recipe on this machine, and the vLLM at `vllm`, or else the recipe's own if that is running."""
+    if plan:
+        yield from _recipe(plan, machine, ask_vllm=not vllm)
+    if vllm:
+        yield from asyncio.run(live.check_vllm(vllm, plan.recipe.model if plan else model))
+
+
+def _recipe(plan: Plan, machine: Machine, *, ask_vllm: bool) -> Iterator[Finding]:
+    yield from check_flags(plan)
+    yield (engine := host.check_docker())
+    has_docker = engine.status != "fail"
+    state = docker.state(plan.site.container) if has_docker else None
+    running = bool(state and state.running and state.fingerprint)
+    yield from host.check_machine(plan, machine, running=running)
+    yield host.check_ports(plan, running=running)
+    if has_docker:
+        yield from host.check_image(plan, machine)
+    yield from checkpoint.check_weights(plan, machine)
+    if plan.site.shortage.exists():
+        yield Finding("host-memory", "warn", *plan.site.shortage.read_text().split("; ", 1))
+    if running and ask_vllm:
+        yield from asyncio.run(live.check_plan(plan))
+
+
+def fitting_recipe(machine: Machine) -> str:
+    """The recipe to examine when the user names none."""
+    if machine.is_spark:
+        return "spark"
+    return "h100" if any((gpu.gib or 0) >= 90 for gpu in machine.gpus) else "gpu"
+
+
+def to_json(findings: Sequence[Finding], machine: Machine, plan: Plan | None) -> str:
+    """It holds no key, no GPU serial and no user name, so that it can be posted as it is."""
+    report = {
+        "version": FORMAT_VERSION,
+        "ok": not any(finding.status == "fail" for finding in findings),
+        "oneletter": __version__,
+        "python": platform.python_version(),
+        "machine": {
+            "system": f"{platform.system()} {platform.release()}",
+            "architecture": machine.architecture,
+            "memory_gib": asdict(machine.memory) if machine.memory else None,
+            "gpus": [{"name": gpu.name, "gib": gpu.gib, "driver": gpu.driver} for gpu in machine.gpus],
+        },
+        "recipe": _shareable(plan.recipe) if plan else None,
+        "findings": [asdict(finding) for finding in findings],
+    }
+    return json.dumps(report, indent=2).replace(json.dumps(f"{Path.home()}/")[1:-1], "~/")
+
+
+def _shareable(recipe: Recipe) -> dict[str, object]:
+    settings = recipe.model_dump(mode="json", exclude={"switches"})
+    for section in ("args", "env", "shim"):
+        settings[section] |= {name: "***" for name in settings[section] if SECRET.search(name)}
+    return settings

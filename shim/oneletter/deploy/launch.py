@@ -1,0 +1,236 @@
+"""`up` and `down`: from a plan to a checked endpoint, and back."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import aclosing, contextmanager
+from dataclasses import dataclass, replace
+
+import filelock
+
+from oneletter.decide.remote import Remote
+from oneletter.deploy import docker, overlay, view, weights
+from oneletter.deploy.background import Background
+from oneletter.deploy.doctor import checkpoint, host, live
+from oneletter.deploy.doctor.finding import Finding, require
+from oneletter.deploy.doctor.flags import check_flags
+from oneletter.deploy.machine import Machine
+from oneletter.deploy.plan import KEY_VARIABLE, Plan, Site, home
+from oneletter.engines.http import Http
+from oneletter.settings import reveal
+from oneletter.wire.errors import EngineError, OneletterError, SetupError
+
+_LOG_LINES = 25
+_REPORT_EVERY_S = 10
+_POLL_S = (0.05, 2.0)  # first, and at most
+_SHIM_START_S = 120
+
+
+@dataclass(frozen=True)
+class Launcher:
+    machine: Machine
+    say: Callable[[str], None]
+    ignored: frozenset[str] = frozenset()
+
+    def up(self, plan: Plan) -> None:
+        """If interrupted, it stops what it started. If a later stage fails, a loaded vLLM is kept for the next try."""
+        with _alone(plan.site):
+            self._require([*check_flags(plan), host.check_docker()])
+            running = is_running(plan)
+            self._require([host.check_ports(plan, running=running)])
+            if running:
+                self.say(f"Reusing {plan.site.container}")
+            else:
+                plan = self._prepare(plan)
+            try:
+                if not running:
+                    self._start_vllm(plan)
+                self._finish(plan)
+            except KeyboardInterrupt:
+                if not running:
+                    self.say("Interrupted: stopping what was started")
+                    down(plan.site)
+                raise
+
+    def prepare(self, plan: Plan, *, pod: bool = False) -> None:
+        """Put in place everything that the printed commands need."""
+        with _alone(plan.site):
+            self._require(check_flags(plan))
+            if pod:
+                self._require(host.check_machine(plan, self.machine))
+                self._require(checkpoint.check_weights(plan, self.machine))
+                self._write_files(plan)
+                return
+            self._require([host.check_docker()])
+            if is_running(plan):
+                raise SetupError(f"{plan.site.container} is running; stop it with `oneletter down {plan.site.name}`")
+            ready = self._prepare(plan)
+            docker.remove(plan.site.container)  # a stopped one of ours, which holds the name
+        if ready.linked:
+            raise SetupError(f"{ready.linked[0]} is outside {plan.weights_root}; copy it in, or use plain `up`")
+        if ready.container() != plan.container():
+            raise SetupError(f"this image keeps vLLM elsewhere; print again with --set package={ready.package}")
+
+    def _prepare(self, plan: Plan) -> Plan:
+        """The quick checks come first and the long download last, so that a fault shows early."""
+        recipe = plan.recipe
+        self._require(host.check_machine(plan, self.machine))
+        self._require(checkpoint.check_weights(plan, self.machine))
+        if docker.image_architecture(recipe.image) is None:
+            self.say(f"Pulling {recipe.image}")
+            docker.pull(recipe.image)
+        self._require(host.check_image(plan, self.machine))
+        if recipe.overlay:
+            self.say(f"Preparing the `{recipe.overlay}` overlay")
+            manifest = overlay.load(recipe.overlay)
+            mounts = overlay.prepare(manifest, plan.site.overlay, recipe.image, clone=recipe.clone)
+            plan = replace(plan, package=mounts[0].target.removesuffix(f"/{manifest.files[0].target}"))
+        return self._write_files(plan)
+
+    def _write_files(self, plan: Plan) -> Plan:
+        recipe = plan.recipe
+        if plan.draft_vocab and not recipe.draft_vocab.file:
+            overlay.fetch_draft_vocabulary(overlay.load("filed"), plan.draft_vocab, clone=recipe.clone)
+        if not (folder := weights.find_whole(recipe.weights)):
+            folder = weights.fetch(recipe.weights, self.say)
+            self._require(checkpoint.check_checkpoint(recipe, folder))
+        for cache in plan.caches:
+            cache.host.mkdir(parents=True, exist_ok=True)
+        return plan.seeing(view.build(folder, plan.site.view, rename=recipe.weights.rename))
+
+    def _start_vllm(self, plan: Plan) -> None:
+        down(plan.site)  # what is left of an earlier run, whose container has stopped
+        self._require([host.check_ports(plan)])  # again, since the download may have taken hours
+        self.say(f"Starting {plan.site.container}; its log is at `docker logs -f {plan.site.container}`")
+        docker.run(plan.container())
+
+    def _finish(self, plan: Plan) -> None:
+        watch = Background(plan.site.folder, "watch")
+        if plan.spark_gib and not watch.process():
+            watch.start(["down", plan.site.name, "--on-low-memory"], {})
+        try:
+            asyncio.run(self._await_vllm(plan))
+            self.say("Warming up: the first decision compiles kernels")
+            self._require(asyncio.run(live.check_plan(plan)))
+            self._start_shim(plan)
+            if plan.spark_gib and not watch.process():
+                raise SetupError(f"the memory watch has ended: {watch.last_line()}")
+        except SetupError as error:
+            self._require_alive(plan.site)
+            kept = f"vLLM is still running: run this again to reuse it, or `oneletter down {plan.site.name}`"
+            raise SetupError(f"{error.message}. {kept}") from None
+
+    async def _await_vllm(self, plan: Plan) -> None:
+        shown, reported = "", 0.0
+        async with aclosing(Http(plan.vllm_url, timeout_s=5)) as vllm:
+            for elapsed, pause in _polls(plan.recipe.start_timeout_s):
+                if not ((state := docker.state(plan.site.container)) and state.running):
+                    raise SetupError("vLLM has stopped")
+                if await _status(vllm) == 200:
+                    return
+                if elapsed - reported >= _REPORT_EVERY_S:
+                    line = "".join(docker.last_lines(plan.site.container, 1, hiding=KEY_VARIABLE))
+                    self.say(
+                        f"{elapsed // 60:3.0f}:{int(elapsed % 60):02} {'loading' if line == shown else line[:150]}"
+                    )
+                    shown, reported = line, elapsed
+                await asyncio.sleep(pause)
+        raise SetupError(f"vLLM is not ready after {plan.recipe.start_timeout_s:g} s (start_timeout_s)")
+
+    def _require_alive(self, site: Site) -> None:
+        """Where the container has ended, that is the cause, whatever else failed after it."""
+        if site.shortage.exists():
+            raise SetupError(site.shortage.read_text())
+        if (state := docker.state(site.container)) is None:
+            raise SetupError(f"{site.container} was removed while it was starting")
+        if not state.running:
+            self.say("\n".join(docker.last_lines(site.container, _LOG_LINES, hiding=KEY_VARIABLE)))
+            how = "was killed for want of memory" if state.oom_killed else f"ended with status {state.exit_code}"
+            raise SetupError(
+                f"{site.container} {how}; its last lines are above, and all in `docker logs {site.container}`"
+            )
+
+    def _start_shim(self, plan: Plan) -> None:
+        shim = Background(plan.site.folder, "shim")
+        env = plan.shim_env() | {"SHIM_VLLM_API_KEY": os.environ.get(KEY_VARIABLE, "")}
+        if not shim.runs_as(plan.shim_args(), env):
+            shim.stop()
+            self.say(f"Starting the shim; its log is {shim.log}")
+            shim.start(plan.shim_args(), env)
+        asyncio.run(_await_shim(plan, shim))
+
+    def _require(self, findings: Iterable[Finding]) -> None:
+        found = list(findings)
+        for finding in found:
+            self.say(str(finding))
+        require(found, self.ignored)
+
+
+def is_running(plan: Plan) -> bool:
+    """Whether this very plan's container runs. Raises where another is in its way."""
+    name, state = plan.site.container, docker.state(plan.site.container)
+    if state and state.fingerprint is None:
+        raise SetupError(f"{name} is a container that oneletter did not start; remove it, or add --set name=OTHER")
+    if state and state.running and state.fingerprint != plan.fingerprint:
+        raise SetupError(f"{name} is running with other settings; stop it with `oneletter down {plan.site.name}`")
+    return bool(state and state.running)
+
+
+def deployed() -> list[Site]:
+    """By container or by process, since either may be left without the other."""
+    with_processes = {path.parent.name for path in home().glob("deployments/*/*.pid")}
+    return [Site(name) for name in sorted(with_processes | set(docker.recipes()))]
+
+
+def down(site: Site) -> bool:
+    """The shim first, so that its requests finish, and the watch last. False if there was nothing to stop."""
+    stopped = Background(site.folder, "shim").stop()
+    if (state := docker.state(site.container)) and state.fingerprint:
+        docker.stop(site.container)
+        docker.remove(site.container)
+        stopped = True
+    Background(site.folder, "watch").stop()
+    site.shortage.unlink(missing_ok=True)
+    return stopped
+
+
+@contextmanager
+def _alone(site: Site) -> Iterator[None]:
+    site.folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held = filelock.FileLock(site.folder / "lock").acquire(timeout=0)
+    except filelock.Timeout:
+        raise SetupError(f"another `oneletter up {site.name}` is at work; wait for it") from None
+    with held:
+        yield
+
+
+async def _await_shim(plan: Plan, shim: Background) -> None:
+    key = reveal(plan.shim.api_key)
+    async with aclosing(Http(plan.shim_url, key=key)) as http, aclosing(Remote(plan.shim_url, key=key)) as remote:
+        for _, pause in _polls(_SHIM_START_S):
+            if await _status(http) is not None:
+                try:
+                    await remote.decide(live.WARM_UP)
+                except OneletterError as error:
+                    raise SetupError(f"the shim gave no decision: {error.message}") from None
+                return
+            if not shim.process():
+                raise SetupError(f"the shim did not start: {shim.last_line()}")
+            await asyncio.sleep(pause)
+    raise SetupError(f"the shim is not listening after {_SHIM_START_S} s; see {shim.log}")
+
+
+async def _status(server: Http) -> int | None:
+    try:
+        return (await server.get("/health")).status
+    except EngineError:
+        return None
+
+
+def _polls(limit_s: float) -> Iterator[tuple[float, float]]:
+    """The seconds so far, and how long to pause: a tenth of that, within bounds."""
+    start = time.monotonic()
+    while (elapsed := time.monotonic() - start) < limit_s:
+        yield elapsed, min(max(elapsed / 10, _POLL_S[0]), _POLL_S[1])

@@ -1,0 +1,189 @@
+"""A recipe on one machine: the exact container, and the shim in front of it. Making a plan changes nothing."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pydantic import JsonValue
+
+from oneletter.deploy import overlay
+from oneletter.deploy.docker import Container, Mount
+from oneletter.deploy.machine import Machine
+from oneletter.deploy.memory import SPARK_TOTAL_GIB, safe_share
+from oneletter.deploy.recipe import Recipe
+from oneletter.deploy.weights import hub_cache
+from oneletter.settings import Settings, load_settings, spellings
+from oneletter.wire.errors import UsageError
+
+KEY_VARIABLE = "VLLM_API_KEY"
+_CONTAINER_PREFIX = "oneletter-"
+_COMPILER_CACHES = ("vllm", "flashinfer")  # kept between starts, so that kernels compile once
+
+
+def home() -> Path:
+    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("ONELETTER_HOME") or Path(cache, "oneletter")).expanduser().absolute()
+
+
+@dataclass(frozen=True)
+class Site:
+    """What one deployment keeps on this machine. It goes by its recipe's name."""
+
+    name: str
+
+    @property
+    def container(self) -> str:
+        return _CONTAINER_PREFIX + self.name
+
+    @property
+    def folder(self) -> Path:
+        return home() / "deployments" / self.name
+
+    @property
+    def view(self) -> Path:
+        return self.folder / "model"
+
+    @property
+    def overlay(self) -> Path:
+        return self.folder / "overlay"
+
+    @property
+    def backends(self) -> Path:
+        return self.folder / "backends.json"
+
+    @property
+    def shortage(self) -> Path:
+        """The memory watch's note of why it stopped the container."""
+        return self.folder / "low-memory.txt"
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipe: Recipe
+    """With what the machine adds: the budget and the environment of a Spark."""
+    spark_gib: float | None
+    """The memory that the GPU shares with the host, on a Spark."""
+    shim: Settings
+    package: str | None = None
+    """Where the image keeps vLLM, if that is known to differ from the overlay's manifest."""
+    linked: tuple[Path, ...] = ()
+    """Files that the checkpoint links to outside its own folder."""
+
+    @property
+    def site(self) -> Site:
+        return Site(self.recipe.name)
+
+    @property
+    def vllm_url(self) -> str:
+        return _url(self.recipe.flags.host, self.recipe.flags.port)
+
+    @property
+    def shim_url(self) -> str:
+        return _url(self.shim.host, self.shim.port)
+
+    @property
+    def weights_root(self) -> Path:
+        """The whole cache, since a snapshot is links into blobs that repositories may share."""
+        return self.recipe.weights.folder or hub_cache()
+
+    @property
+    def draft_vocab(self) -> Path | None:
+        pinned = home() / "draft-vocab.txt" if self.recipe.draft_vocab.pinned else None
+        return self.recipe.draft_vocab.file or pinned
+
+    @property
+    def caches(self) -> list[Mount]:
+        return [Mount(home() / "kernels" / name, f"/root/.cache/{name}", writable=True) for name in _COMPILER_CACHES]
+
+    @property
+    def fingerprint(self) -> str:
+        """Of whatever needs a new container when it changes."""
+        settings = {"image", "gpus", "overlay", "weights", "served_name", "ple_table", "draft_vocab", "env", "args"}
+        text = json.dumps(self.recipe.model_dump(mode="json", include=settings), sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+    def seeing(self, files: Iterable[Path]) -> "Plan":
+        return replace(self, linked=tuple(sorted(file for file in files if not file.is_relative_to(self.weights_root))))
+
+    def container(self, *, mounted: bool = True) -> Container:
+        """Without `mounted`, paths are this machine's own: for a pod, which is the container already."""
+        recipe = self.recipe
+        mounts = [Mount(path, str(path)) for path in (self.weights_root, *self.linked)]
+
+        def place(host: Path, target: str) -> str:
+            mounts.append(Mount(host, target))
+            return target if mounted else str(host)
+
+        args = [place(self.site.view, "/model"), "--served-model-name", recipe.model]
+        args += [word for flag, value in recipe.args.items() for word in _flag_words(flag, value)]
+        env = dict(recipe.env)
+        if recipe.ple_table:
+            env["VLLM_PLE_PACKED_TABLE_DIR"] = place(recipe.ple_table.folder, "/ple-table")
+        if self.draft_vocab and recipe.draft_vocab.variable:
+            env[recipe.draft_vocab.variable] = place(self.draft_vocab, "/root/draft_vocab.txt")
+        if recipe.overlay:
+            patched = overlay.mounts(overlay.load(recipe.overlay), self.site.overlay, self.package)
+            mounts += [Mount(*each) for each in patched]
+        return Container(
+            name=self.site.container,
+            recipe=recipe.name,
+            fingerprint=self.fingerprint,
+            image=recipe.image,
+            gpus=recipe.gpus,
+            env=env,
+            secrets=(KEY_VARIABLE,),
+            mounts=(*mounts, *self.caches),
+            args=tuple(args),
+        )
+
+    def shim_args(self) -> list[str]:
+        engine = ["--vllm", self.vllm_url, "--model", self.recipe.model]
+        if self.recipe.relay:
+            engine = ["--backends", str(self.site.backends)]
+        return ["serve", *engine, "--host", self.shim.host, "--port", str(self.shim.port)]
+
+    def shim_env(self) -> dict[str, str]:
+        given = {name: value for name, value in self.recipe.shim.items() if name not in ("host", "port")}
+        return {spellings(name.replace("-", "_"))[1]: _text(value) for name, value in given.items()}
+
+
+def make_plan(recipe: Recipe, machine: Machine) -> Plan:
+    spark_gib = None
+    env, args = dict(recipe.env), dict(recipe.args)
+    if machine.is_spark or recipe.needs.spark:
+        spark_gib = machine.memory.total if machine.is_spark and machine.memory else SPARK_TOTAL_GIB
+        env = recipe.on_spark.env | env
+        if (most := recipe.on_spark.max_share) and (safe := safe_share(spark_gib, recipe.on_spark)):
+            args.setdefault("gpu-memory-utilization", min(most, safe))
+    if recipe.draft_vocab_wanted:  # 0.35.0 refuses this option for Flash-Next unless the overlay has a vocabulary
+        args["speculative-config"] = recipe.flags.speculative_config | {"use_local_argmax_reduction": True}
+    return Plan(recipe.model_copy(update={"env": env, "args": args}), spark_gib, _shim_settings(recipe), recipe.package)
+
+
+def _shim_settings(recipe: Recipe) -> Settings:
+    """Checked now, and not after twenty minutes of loading."""
+    given = {name.replace("-", "_"): value for name, value in recipe.shim.items()}
+    if unknown := given.keys() - Settings.model_fields.keys():
+        raise UsageError(f"shim.{min(unknown)} is not a setting; `oneletter serve --help` lists them")
+    settings = load_settings(**given)
+    if settings.port in (0, recipe.flags.port):
+        raise UsageError(f"the shim cannot listen on port {settings.port}; give another with --port")
+    return settings
+
+
+def _flag_words(flag: str, value: JsonValue) -> list[str]:
+    if isinstance(value, bool):
+        return [f"--{flag}" if value else f"--no-{flag}"]
+    return [f"--{flag}", *map(_text, value if isinstance(value, list) else [value])]
+
+
+def _text(value: JsonValue) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+def _url(host: str, port: int) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

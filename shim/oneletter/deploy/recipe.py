@@ -1,0 +1,295 @@
+"""Recipes: what to serve and how, as data. One may extend another, and switches and overrides change any setting."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, StringConstraints, ValidationError
+
+from oneletter.files import read_document, shipped
+from oneletter.wire.errors import UsageError
+
+FORMAT_VERSION = 1
+COMMIT = re.compile(r"[0-9a-f]{40}")
+_NAME = r"^[A-Za-z0-9][A-Za-z0-9_.-]*$"  # as for a container
+_MAX_DEPTH = 16
+
+Tree = dict[str, Any]
+LocalPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
+Variable = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_]\w*$")]
+Flag = Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9-]*$")]
+Gib = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
+
+class Source(_Part):
+    """A Hugging Face repository."""
+
+    repo: str = Field(pattern=r"^(\w[\w.-]*/)?\w[\w.-]*$")
+    revision: str = Field(default="main", pattern=r"^\w[\w./-]*$")
+    index_sha256: str | None = None
+
+    @property
+    def pinned(self) -> bool:
+        return bool(COMMIT.fullmatch(self.revision))
+
+    def __str__(self) -> str:
+        return f"{self.repo}@{self.revision}"
+
+
+class Weights(_Part):
+    sources: tuple[Source, ...] = ()
+    folder: LocalPath | None = None
+    files: tuple[str, ...] = ()
+    ple_gib: Gib | None = None
+    rename: bool = False
+
+
+class Needs(_Part):
+    spark: bool = False
+    architecture: Literal["amd64", "arm64"] | None = None
+    driver: int | None = None
+    budget_gib: Gib | None = None
+    not_gpus: tuple[str, ...] = ()
+
+
+class OnSpark(_Part):
+    """What applies where the GPU and the host share one memory."""
+
+    reserve_gib: Gib = 26
+    max_share: float | None = Field(default=None, gt=0, le=1)
+    env: dict[Variable, str] = {}
+
+
+class PleTable(_Part):
+    folder: LocalPath
+    bytes: int
+
+
+class DraftVocab(_Part):
+    variable: Variable | None = None
+    file: LocalPath | None = None
+    pinned: bool = False
+
+
+class KnownFlags(BaseModel):
+    """Those of vLLM's flags that we read ourselves. The rest are passed on unread."""
+
+    model_config = ConfigDict(frozen=True, alias_generator=lambda name: name.replace("_", "-"))
+
+    host: str = Field(pattern=r"^[\w.:-]+$")
+    port: int = Field(ge=1, le=65535)
+    gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
+    tensor_parallel_size: int = Field(default=1, ge=1)
+    pipeline_parallel_size: int = Field(default=1, ge=1)
+    engram_config: dict[str, JsonValue] = {}
+    speculative_config: dict[str, JsonValue] = {}
+
+
+class Recipe(_Part):
+    """docs/deploy.md describes each setting."""
+
+    version: Literal[1]
+    name: str = Field(pattern=_NAME)
+    summary: str = ""
+    image: str = Field(pattern=r"^\w[\w./:@-]*$")
+    vllm_version: str | None = None
+    package: str | None = Field(default=None, pattern=r"^/")
+    gpus: str = Field(default="all", pattern=r"^[\w-]+(,[\w-]+)*$")
+    overlay: str | None = None
+    clone: LocalPath | None = None
+    weights: Weights
+    served_name: str | None = Field(default=None, pattern=r"^[^-\s]")
+    relay: bool = False
+    needs: Needs = Needs()
+    on_spark: OnSpark = OnSpark()
+    ple_table: PleTable | None = None
+    draft_vocab: DraftVocab = DraftVocab()
+    env: dict[Variable, str] = {}
+    args: dict[Flag, JsonValue] = {}
+    shim: dict[Flag, str | bool] = {}
+    start_timeout_s: float = Field(default=3600, gt=0)
+    switches: dict[str, Tree] = {}
+
+    @property
+    def model(self) -> str:
+        """The name that vLLM serves."""
+        folder = self.weights.folder
+        return self.served_name or (folder.name if folder else self.weights.sources[0].repo)
+
+    @property
+    def flags(self) -> KnownFlags:
+        return KnownFlags.model_validate(self.args)
+
+    @property
+    def draft_vocab_wanted(self) -> bool:
+        return bool(self.draft_vocab.file or self.draft_vocab.pinned)
+
+
+def names() -> list[str]:
+    return sorted(path.stem for path in (shipped("assets") / "recipes").glob("[!_]*.yaml"))
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What a user asked for: a shipped recipe or a file; then its switches, then `model`, then each PATH=VALUE."""
+
+    name: str
+    switches: Sequence[str] = ()
+    model: str | None = None
+    overrides: Sequence[str] = ()
+    ignored: frozenset[str] = frozenset()
+    """Checks that may fail."""
+
+    def words(self) -> list[str]:
+        """The same on a command line."""
+        options = {"--with": self.switches, "--model": [self.model] if self.model else [], "--set": self.overrides}
+        options["--ignore"] = sorted(self.ignored)
+        return [self.name, *(word for flag, values in options.items() for value in values for word in (flag, value))]
+
+
+def load(selection: Selection) -> Recipe:
+    name = selection.name
+    path = _find(name, Path(), parts=False)
+    tree = _merged({"args": {"host": "127.0.0.1", "port": 8890}}, _read(path))
+    tree.setdefault("name", _name_from(path))
+    for switch in selection.switches:
+        tree = _merged(tree, _switch(_validated(tree, name), switch))
+    if selection.model:
+        tree = _merged(tree, {"weights": _weights_for(selection.model, _validated(tree, name).weights)})
+    for override in selection.overrides:
+        tree = _merged(tree, _spelt(_override(override)))
+    return _consistent(_validated(tree, name), name)
+
+
+def deployment_name(given: str) -> str:
+    """For `down`, which takes what `up` was given, or the name that it printed."""
+    if given not in names() and Path(given).is_file():
+        return load(Selection(given)).name
+    if not re.fullmatch(_NAME, given):
+        raise UsageError(f"no recipe or file is called {given!r}; `oneletter down` alone stops everything")
+    return given
+
+
+def _name_from(path: Path) -> str:
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", path.stem).strip("_.-") or "recipe"
+
+
+def _find(name: str, beside: Path, *, parts: bool) -> Path:
+    ours = shipped("assets") / "recipes" / f"{name}.yaml"
+    if name in names() or (parts and re.fullmatch(r"_\w+", name) and ours.is_file()):
+        return ours
+    if (path := beside / Path(name).expanduser()).exists():
+        return path
+    raise UsageError(f"no recipe or file is called {name!r}; the recipes are {', '.join(names())}")
+
+
+def _read(path: Path, depth: int = 0) -> Tree:
+    tree = read_document(path)
+    if not isinstance(tree, dict) or "version" not in tree:
+        raise UsageError(f"{path} is not a recipe: it must be a mapping with `version: {FORMAT_VERSION}`")
+    if isinstance(tree["version"], int) and tree["version"] > FORMAT_VERSION:
+        raise UsageError(f"{path} is a version {tree['version']} recipe; upgrade oneletter to read it")
+    if depth > _MAX_DEPTH:
+        raise UsageError(f"{path} extends itself")
+    parent = tree.pop("extends", None)
+    tree = _anchored(_spelt(tree), path.parent)
+    if parent is None:
+        return tree
+    return _merged(_read(_find(str(parent), path.parent, parts=True), depth + 1), tree)
+
+
+def _anchored(tree: Tree, folder: Path) -> Tree:
+    """A path in a file is relative to that file."""
+    places = {"weights": "folder", "ple_table": "folder", "draft_vocab": "file"}
+    for part, key in [(tree, "clone"), *((tree.get(section), key) for section, key in places.items())]:
+        if isinstance(part, dict) and isinstance(part.get(key), str):
+            part[key] = str(folder / Path(part[key]).expanduser())
+    return tree
+
+
+def _spelt(tree: Tree) -> Tree:
+    """vLLM takes `--api_key` for `--api-key`. With one spelling, an override replaces its flag and checks find it."""
+    flags = {
+        section: {key.lstrip("-").replace("_", "-"): value for key, value in tree[section].items()}
+        for section in ("args", "shim")
+        if isinstance(tree.get(section), dict)
+    }
+    return tree | flags
+
+
+def _merged(base: Mapping[str, Any], change: Mapping[str, Any]) -> Tree:
+    """JSON Merge Patch: mappings merge and null removes. A switch is itself a patch, so it keeps its nulls."""
+    result = dict(base)
+    for key, value in change.items():
+        before = result[key] if isinstance(result.get(key), dict) else {}
+        if value is None:
+            result.pop(key, None)
+        elif not isinstance(value, dict):
+            result[key] = value
+        else:
+            result[key] = before | value if key == "switches" else _merged(before, value)
+    return result
+
+
+def _switch(recipe: Recipe, name: str) -> Tree:
+    if name not in recipe.switches:
+        raise UsageError(f"{recipe.name} has no switch {name!r}; it has {', '.join(recipe.switches) or 'none'}")
+    return _spelt(recipe.switches[name]) | {"summary": recipe.summary}
+
+
+def _override(text: str) -> Tree:
+    path, equals, raw = text.partition("=")
+    if not equals or not all(path.split(".")):
+        raise UsageError(f"--set takes PATH=VALUE, such as args.max-model-len=8192, not {text!r}")
+    try:
+        value = json.loads(raw)
+    except (ValueError, RecursionError):
+        value = raw
+    if path.startswith("env.") and value is not None:
+        value = raw
+    *parents, last = path.split(".")
+    tree = {last: value}
+    for key in reversed(parents):
+        tree = {key: tree}
+    return tree
+
+
+def _weights_for(model: str, weights: Weights) -> Tree:
+    """A folder, or REPO[@REVISION]. A repository that the recipe lists keeps its pin."""
+    if model.startswith(("/", ".", "~")) or Path(model).is_dir():
+        return {"folder": model}
+    repo, _, revision = model.partition("@")
+    for source in weights.sources:
+        if source.repo == repo and revision in ("", source.revision):
+            return {"folder": None, "sources": [source.model_dump()]}
+    return {"folder": None, "sources": [{"repo": repo, "revision": revision or "main"}]}
+
+
+def _validated(tree: Tree, name: str) -> Recipe:
+    section = ""
+    try:
+        recipe = Recipe.model_validate(tree)
+        section = "args."
+        KnownFlags.model_validate(recipe.args)
+    except ValidationError as error:
+        first = error.errors()[0]
+        said = "no such setting; vLLM's flags go under args" if first["type"] == "extra_forbidden" else first["msg"]
+        raise UsageError(f"{name}: {section}{'.'.join(map(str, first['loc']))}: {said}") from None
+    return recipe
+
+
+def _consistent(recipe: Recipe, name: str) -> Recipe:
+    if not (recipe.weights.sources or recipe.weights.folder):
+        raise UsageError(f"{name} names no weights; give --model, or weights.sources")
+    if taken := {"model", "revision", "served-model-name"} & set(recipe.args):
+        raise UsageError(f"{name}: args.{min(taken)} is set for you; use --model, or served_name")
+    if recipe.draft_vocab_wanted and not (recipe.draft_vocab.variable and recipe.flags.speculative_config):
+        raise UsageError(f"{name}: a draft vocabulary needs a Flash-Next recipe and --with mtp")
+    return recipe
