@@ -6,7 +6,7 @@ from oneletter.decide.correction import Correction
 from oneletter.decide.decider import Decider
 from oneletter.decide.profile import LADDER, Calibrated, Profile, Stage, question_digest, set_digest
 from oneletter.readout.answers import build_answer
-from oneletter.wire.errors import SetupError
+from oneletter.wire.errors import ProfileMismatch
 from oneletter.wire.reply import Answer, Card, Gate, Inspection, Reply, Step, Usage
 from oneletter.wire.request import Gates, Options, Question, Request
 
@@ -182,4 +182,4 @@ def _check(profile: Profile, model: str, fingerprint: str) -> None:
         cause = f"the model {profile.model}, and this server runs {model}"
     else:
         cause = f"another prompt or build of {model} (fingerprint {profile.fingerprint}, now {fingerprint})"
-    raise SetupError(f"the profile was made for {cause}; run `oneletter calibrate` again, or serve without it")
+    raise ProfileMismatch(f"the profile was made for {cause}; run `oneletter calibrate` again, or serve without it")

@@ -113,3 +113,7 @@ class SetupError(OneletterError):
 
     status = 503
     kind = "setup_error"
+
+
+class ProfileMismatch(SetupError):
+    """A profile that was made for another model or prompt."""

@@ -42,7 +42,7 @@ class Extras(_Model):
     x_bound: Bound | None = None
 
 
-class NoulAnswer(Extras):
+class _Noul(_Model):
     type: Literal["noul"] = "noul"
     noul: Probability
 
@@ -51,19 +51,34 @@ class NoulAnswer(Extras):
         return {"yes": self.noul, "no": 1 - self.noul}
 
 
-class ChoiceAnswer(Extras):
+class _Choice(_Model):
     type: Literal["choice"] = "choice"
     choice: str
     confidence: Probability
     probabilities: dict[str, Probability]
 
 
-class ScoreAnswer(Extras):
+class _Score(_Model):
     type: Literal["score"] = "score"
     score: float
     confidence: Probability
     legend: dict[str, Text]
     probabilities: dict[str, Probability]
+
+
+# In this order of bases, TypeSafe's fields come first in the JSON.
+
+
+class NoulAnswer(Extras, _Noul):
+    """`noul` is the probability of yes."""
+
+
+class ChoiceAnswer(Extras, _Choice):
+    """`choice` is the most probable option."""
+
+
+class ScoreAnswer(Extras, _Score):
+    """`score` is the expected level, counted from 0."""
 
 
 Answer = Annotated[NoulAnswer | ChoiceAnswer | ScoreAnswer, Field(discriminator="type")]

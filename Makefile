@@ -1,0 +1,26 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: serve test lint docs
+
+# Serve on 127.0.0.1:8009. ARGS are the flags of `oneletter serve`; in front of a vLLM, torch is not installed.
+serve:
+	@$(PYTHON) scripts/environment.py $(if $(SHIM_VLLM)$(findstring --vllm,$(ARGS)),,local)
+	@$(BIN)/oneletter serve $(ARGS)
+
+# ARGS are pytest's.
+test:
+	@$(PYTHON) scripts/environment.py local test
+	$(BIN)/pytest $(ARGS)
+
+lint:
+	@$(PYTHON) scripts/environment.py local test lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Rewrite the reference pages that are generated from the code.
+docs:
+	@$(PYTHON) scripts/environment.py
+	$(BIN)/python scripts/reference.py

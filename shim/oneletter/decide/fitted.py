@@ -1,0 +1,29 @@
+"""Everything that we have learned about the model now being served."""
+
+from dataclasses import dataclass
+
+from oneletter.decide.template import Template, ThinkingTemplate, fit_template, fit_thinking_template
+from oneletter.decide.tokenizer import PlainTokenizer
+from oneletter.decide.warming import Warming
+from oneletter.engines.engine import Model
+from oneletter.settings import Settings
+
+
+@dataclass(frozen=True)
+class Fitted:
+    model: Model
+    template: Template
+    thinking: ThinkingTemplate
+    tokenizer: PlainTokenizer
+    warming: Warming
+
+    @property
+    def max_labels(self) -> int:
+        info = self.model.info
+        return len(self.template.labels) if info.exact else min(len(self.template.labels), info.max_ids)
+
+
+async def fit(model: Model, settings: Settings) -> Fitted:
+    template = await fit_template(model)
+    warming = Warming(model, settings.warm_prefix, [label.token for label in template.labels])
+    return Fitted(model, template, await fit_thinking_template(model, template), PlainTokenizer(model), warming)

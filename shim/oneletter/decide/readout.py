@@ -1,0 +1,164 @@
+"""The Decider that reads option letters from a language model."""
+
+import asyncio
+from functools import partial
+
+from oneletter.decide.admission import Admission
+from oneletter.decide.asking import Asking, Planned
+from oneletter.decide.effort import Effort, describe_defaults, resolve_effort
+from oneletter.decide.fitted import Fitted, fit
+from oneletter.decide.images import MAX_IMAGES, has_images
+from oneletter.decide.prompter import Prompter
+from oneletter.decide.reader import Reader
+from oneletter.engines.engine import Engine, Model, Prompt
+from oneletter.readout.orders import plan_orders
+from oneletter.readout.prompt import NONE_OF_THESE, option_texts
+from oneletter.settings import Settings
+from oneletter.tasks import Shared, all_of
+from oneletter.wire.errors import ContextOverflow, InvalidRequest
+from oneletter.wire.reply import Card, InspectedQuestion, Inspection, Limits, Reply
+from oneletter.wire.request import MAX_LEVELS, MAX_QUESTIONS, Choice, Question, Request
+
+_INSPECTED_CHARACTERS = 8_000_000  # 1,000 copies of a long state would be gigabytes; later prompts are left out
+
+
+class Readout:
+    def __init__(self, engine: Engine, settings: Settings) -> None:
+        self._engine = engine
+        self._settings = settings
+        self._admission = Admission(settings.max_reads, settings.bulk_reads, settings.max_queue)
+        self._thinkers = asyncio.Semaphore(settings.reason_concurrency)
+        self._fitting: tuple[Model, Shared[Fitted]] | None = None
+        self._fitted: Fitted | None = None
+
+    async def decide(self, request: Request) -> Reply:
+        started = asyncio.get_running_loop().time()
+        effort = resolve_effort(request.x_options, self._settings)
+        if effort.thinking and has_images(request):
+            raise InvalidRequest.at(("x_options", "reason"), "Reasoning does not take images; set it to false")
+        with self._admission.admit(len(request.questions), request.x_options.priority) as ticket:
+            fitted = await self._current()
+            prompter, plans = await self._plan(fitted, request, effort)
+            limit = fitted.model.info.context - 1
+            for planned in plans:
+                if planned.length > limit:
+                    loc = ("state",) if prompter.state_length > limit else ("questions", planned.name)
+                    raise ContextOverflow(loc, planned.length, limit, exact=planned.poses[0].exact)
+            reader = Reader(fitted.model, ticket)
+            reader.input_tokens = prompter.common_length
+            warmed = await _warm(fitted, prompter, plans, reader)
+            asking = Asking(fitted, effort, prompter, reader, ticket, self._thinkers, started)
+            answers = await all_of([partial(asking.answer, planned) for planned in plans])
+        if warmed:
+            fitted.warming.learn(prompter.shared_length, reader.reads)
+        return Reply(
+            model=fitted.model.info.name,
+            answers=dict(zip(request.questions, answers, strict=True)),
+            usage=reader.usage(),
+            x_fingerprint=fitted.template.fingerprint,
+        )
+
+    async def inspect(self, request: Request) -> Inspection:
+        fitted = await self._current()
+        prompter, plans = await self._plan(fitted, request, resolve_effort(request.x_options, self._settings))
+        limit = fitted.model.info.context - 1
+        questions, room = {}, _INSPECTED_CHARACTERS
+        for planned in plans:
+            posed, outcomes = planned.poses[0], planned.question.outcomes
+            letters = dict(zip(posed.order, (label.letters for label in fitted.template.labels), strict=False))
+            text = prompter.text(posed) if room > 0 else None
+            room -= len(text or "")
+            questions[planned.name] = InspectedQuestion(
+                tokens=planned.length,
+                fits=planned.length <= limit,
+                prompt=text,
+                labels={outcome: letters[index] for index, outcome in enumerate(outcomes)},
+            )
+        common = prompter.common_length
+        return Inspection(
+            model=fitted.model.info.name,
+            x_fingerprint=fitted.template.fingerprint,
+            fits=all(question.fits for question in questions.values()),
+            max_prompt_tokens=limit,
+            state_tokens=prompter.state_length,
+            input_tokens=common + sum(max(0, planned.poses[0].length - common) for planned in plans),
+            questions=questions,
+        )
+
+    async def describe(self, model: str | None = None) -> Card:
+        fitted = await self._current()
+        info = fitted.model.info
+        limits = Limits(
+            context_tokens=info.context,
+            questions=MAX_QUESTIONS,
+            options=min(self._settings.max_options, fitted.max_labels),
+            levels=min(MAX_LEVELS, fitted.max_labels),
+            images=MAX_IMAGES if info.vision else 0,
+        )
+        return Card(
+            model=info.name,
+            fingerprint=fitted.template.fingerprint,
+            limits=limits,
+            engine=info.engine,
+            read="exact" if info.exact else "top-k",
+            settings=describe_defaults(self._settings),
+        )
+
+    async def aclose(self) -> None:
+        if self._fitting:
+            await self._fitting[1].aclose()
+        await self._engine.aclose()
+
+    async def _current(self) -> Fitted:
+        model = await self._engine.model()
+        if self._fitted is None or self._fitted.model is not model:
+            if self._fitting is None or self._fitting[0] is not model:
+                self._fitting = model, Shared(partial(fit, model, self._settings))
+            self._fitted = await self._fitting[1]()
+        return self._fitted
+
+    async def _plan(self, fitted: Fitted, request: Request, effort: Effort) -> tuple[Prompter, list[Planned]]:
+        """Pose every question before any is read, so that a request that must be refused costs the engine nothing."""
+        for name, question in request.questions.items():
+            self._check_size(fitted, name, question, effort)
+        prompter = Prompter(fitted.model, fitted.template, fitted.tokenizer, effort.layout)
+        await prompter.take_state(request)
+        return prompter, await all_of([partial(_pose, prompter, effort, *each) for each in request.questions.items()])
+
+    def _check_size(self, fitted: Fitted, name: str, question: Question, effort: Effort) -> None:
+        count, covered = len(question.outcomes), fitted.max_labels - effort.none_of_these
+        if isinstance(question, Choice) and count > self._settings.max_options:
+            reason = f"the limit is {self._settings.max_options} (SHIM_MAX_OPTIONS)"
+        elif count > covered and fitted.model.info.exact:
+            reason = f"this model's tokenizer has labels for {covered}"
+        elif count > covered:
+            reason = (
+                f"this vLLM ignores logprob_token_ids, so a read covers {covered}; "
+                "upgrade it to 0.26 or later, or raise its --max-logprobs and SHIM_TOP_LOGPROBS"
+            )
+        else:
+            return
+        raise InvalidRequest.at(
+            ("questions", name, question.type, "criteria"), f"{count} options: {reason}", "too_long"
+        )
+
+
+async def _pose(prompter: Prompter, effort: Effort, name: str, question: Question) -> Planned:
+    options = option_texts(question)
+    orders = [list(range(len(options)))]
+    if effort.orders > 1 and isinstance(question, Choice):  # reordering yes/no or a scale makes answers worse
+        orders = plan_orders(question.outcomes, effort.orders)
+    if effort.none_of_these:
+        orders = [[*order, len(options)] for order in orders]
+        options.append(NONE_OF_THESE)
+    return Planned(name, question, [await prompter.pose(question, options, order) for order in orders])
+
+
+async def _warm(fitted: Fitted, prompter: Prompter, plans: list[Planned], reader: Reader) -> bool:
+    shared = prompter.shared_length
+    if not shared or len(plans) + len(plans[0].poses) < 3 or not await fitted.warming.pays(shared):
+        return False
+    prompt = prompter.prompt(plans[0].poses[0])
+    assert isinstance(prompt, Prompt)  # a prompt with images shares nothing
+    await reader.warm(prompt, fitted.template.labels[0].token)
+    return True

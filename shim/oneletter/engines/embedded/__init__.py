@@ -1,0 +1,1 @@
+"""A model in this process, on transformers. Only `engine` can be imported without torch."""

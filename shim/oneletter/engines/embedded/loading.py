@@ -1,0 +1,73 @@
+"""Finding a model, a device and a number format."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+from oneletter.engines.engine import ModelInfo, require_context
+from oneletter.settings import DEFAULT_MODEL, Settings
+from oneletter.wire.errors import SetupError
+
+_MAX_IDS = 256  # as vLLM 0.35, so that both engines sum the same spellings
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """transformers types its auto classes loosely, hence `Any`."""
+
+    info: ModelInfo
+    network: Any
+    tokenizer: Any
+    processor: Any | None
+
+
+def load(settings: Settings) -> Loaded:
+    name = settings.model or DEFAULT_MODEL
+    folder = Path(name).expanduser()
+    source = str(folder.resolve()) if folder.is_dir() else name
+    try:
+        config = transformers.AutoConfig.from_pretrained(source)
+        limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+        context = require_context(name, limit, settings.min_context, "choose another model")
+        vision = config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+        processor = _processor(source) if vision else None
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+        tokenizer.chat_template = tokenizer.chat_template or getattr(processor, "chat_template", None)
+        device = _device(settings.device)
+        auto: Any = transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM
+        network = auto.from_pretrained(source, dtype=_dtype(settings.dtype, device)).to(device).eval()
+    except (OSError, ValueError, RuntimeError, AssertionError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise SetupError(f"cannot load {name}; check its name or folder, and SHIM_DEVICE: {cause}") from None
+    info = ModelInfo(name, source, "embedded", context, _MAX_IDS, vision=processor is not None)
+    return Loaded(info, network, tokenizer, processor)
+
+
+def _processor(source: str) -> Any | None:
+    try:
+        return transformers.AutoProcessor.from_pretrained(source)  # type: ignore[no-untyped-call]
+    except ImportError:  # some need torchvision; the model still reads text
+        return None
+
+
+def _device(asked: str) -> torch.device:
+    if asked != "auto":
+        return torch.device(asked)
+    return torch.device("cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu")
+
+
+def _dtype(asked: str, device: torch.device) -> torch.dtype:
+    if asked != "auto":
+        return {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}[asked]
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    if device.type == "cpu":  # emulated bfloat16 is several times slower than float32
+        features = torch.cpu.get_capabilities()
+        return (
+            torch.bfloat16 if any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")) else torch.float32
+        )
+    return torch.bfloat16

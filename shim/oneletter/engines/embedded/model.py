@@ -1,0 +1,151 @@
+"""The Model protocol on transformers. The network runs on one thread of its own, so the event loop stays free."""
+
+import asyncio
+import io
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import jinja2
+import torch
+from PIL import Image, ImageOps
+
+from oneletter.engines.embedded.loading import load
+from oneletter.engines.embedded.passes import Passes
+from oneletter.engines.engine import Chat, Cost, Picture, Prompt, Reading, Thought
+from oneletter.settings import Settings
+from oneletter.wire.errors import EngineError
+
+T = TypeVar("T")
+
+_PACK_TOKENS = 1024  # one pass's continuations; it also bounds the wait of whoever comes next
+
+
+@dataclass(frozen=True)
+class _Waiting:
+    prompt: Prompt
+    tokens: Sequence[int]
+    result: asyncio.Future[Reading]
+
+
+class EmbeddedModel:
+    def __init__(self, settings: Settings) -> None:
+        self._loaded = load(settings)
+        self.info = self._loaded.info
+        self._thread = ThreadPoolExecutor(1, "model")
+        self._passes = self._thread.submit(torch.inference_mode()(lambda: Passes(self._loaded.network))).result()
+        self._waiting: list[_Waiting] = []
+        self._worker: asyncio.Task[None] | None = None
+
+    async def render(self, system: str | None, user: str, *, thinking: bool) -> str | None:
+        messages = [{"role": role, "content": said} for role, said in (("system", system), ("user", user)) if said]
+        try:
+            text = self._loaded.tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True, enable_thinking=thinking, thinking=thinking
+            )
+        except (jinja2.TemplateError, ValueError):
+            return None
+        return str(text)
+
+    async def tokenize(self, text: str) -> tuple[list[int], list[str]]:
+        def run() -> tuple[list[int], list[str]]:
+            ids = self._loaded.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+            return ids, self._loaded.tokenizer.convert_ids_to_tokens(ids)
+
+        return await asyncio.to_thread(run)
+
+    async def count(self, chat: Chat) -> int:
+        return int((await asyncio.to_thread(self._process, chat))["input_ids"].shape[1])
+
+    async def read(self, prompt: Prompt | Chat, tokens: Sequence[int]) -> Reading:
+        if isinstance(prompt, Chat):
+            return await self._run(partial(self._read_chat, prompt, tokens))
+        waiting = _Waiting(prompt, tokens, asyncio.get_running_loop().create_future())
+        self._waiting.append(waiting)
+        if self._worker is None or self._worker.done():
+            self._worker = asyncio.create_task(self._work())
+        return await waiting.result
+
+    async def generate(self, prompt: Prompt, max_tokens: int, stop: str) -> Thought:
+        """Greedy, a token a job, so that reads get their turn and a deadline takes effect at once."""
+        ends = self._loaded.network.generation_config.eos_token_id
+        ends = {self._loaded.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+        cache, fed = self._passes.new_cache(), prompt.shared + prompt.own
+        written: list[int] = []
+        finished = False
+        while not finished and len(written) < max_tokens:
+            fed = (int((await self._run(partial(self._passes.extend, cache, fed))).argmax()),)
+            written += fed
+            finished = fed[0] in ends or stop in self._loaded.tokenizer.decode(written[-8:])
+        text = self._loaded.tokenizer.decode([token for token in written if token not in ends])
+        return Thought(text.partition(stop)[0], finished, Cost(len(prompt), 0, len(written)))
+
+    async def _run(self, job: Callable[[], T]) -> T:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, torch.inference_mode()(job))
+        except (RuntimeError, MemoryError) as error:
+            raise EngineError(f"the embedded model failed ({type(error).__name__}); it may be out of memory") from error
+
+    async def _work(self) -> None:
+        while batch := self._next_batch():
+            try:
+                outcomes: Sequence[Reading | Exception] = await self._run(partial(self._read_batch, batch))
+            except Exception as error:  # whatever it is, the callers must hear of it
+                outcomes = [error] * len(batch)
+            for waiting, outcome in zip(batch, outcomes, strict=True):
+                if waiting.result.cancelled():
+                    continue
+                if isinstance(outcome, Exception):
+                    waiting.result.set_exception(outcome)
+                else:
+                    waiting.result.set_result(outcome)
+
+    def _next_batch(self) -> list[_Waiting]:
+        """The oldest read that is still wanted, with those that share its prefix."""
+        batch: list[_Waiting] = []
+        rest, size = [], 0
+        for waiting in self._waiting:
+            if waiting.result.cancelled():
+                continue
+            fits = size + len(waiting.prompt.own) <= _PACK_TOKENS
+            if not batch or (fits and waiting.prompt.shared == batch[0].prompt.shared):
+                batch.append(waiting)
+                size += len(waiting.prompt.own)
+            else:
+                rest.append(waiting)
+        self._waiting = rest
+        return batch
+
+    def _read_batch(self, batch: list[_Waiting]) -> list[Reading]:
+        shared = batch[0].prompt.shared
+        rows, cached = self._passes.read(shared, [waiting.prompt.own for waiting in batch])
+        return [
+            Reading(row[list(waiting.tokens)].tolist(), Cost(len(waiting.prompt), len(shared) if index else cached))
+            for index, (waiting, row) in enumerate(zip(batch, rows, strict=True))
+        ]
+
+    def _read_chat(self, chat: Chat, tokens: Sequence[int]) -> Reading:
+        network = self._loaded.network
+        inputs = self._process(chat).to(network.device, dtype=network.dtype)
+        logprobs = torch.log_softmax(network(**inputs, use_cache=False, logits_to_keep=1).logits[0, -1].float(), -1)
+        return Reading(logprobs[list(tokens)].tolist(), Cost(inputs["input_ids"].shape[1], 0))
+
+    def _process(self, chat: Chat) -> Any:
+        processor = self._loaded.processor
+        assert processor is not None  # a request with images is refused earlier where there is none
+        content = [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in chat.user]
+        messages = [{"role": "system", "content": [{"type": "text", "text": chat.system}]}] if chat.system else []
+        messages.append({"role": "user", "content": content})
+        text = processor.apply_chat_template(messages, add_generation_prompt=True, enable_thinking=False)
+        images = [_upright(part) for part in chat.user if isinstance(part, Picture)]
+        return processor(
+            text=[text], images=[images] if images else None, add_special_tokens=False, return_tensors="pt"
+        )
+
+
+def _upright(picture: Picture) -> Image.Image:
+    """As a viewer shows it: turned as the camera noted, and on white where it is transparent."""
+    image = ImageOps.exif_transpose(Image.open(io.BytesIO(picture.data))).convert("RGBA")
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")

@@ -1,0 +1,115 @@
+"""Forward passes over a shared prefix that is computed once.
+
+Where the model allows it, all the continuations of a prefix go through in one pass, under a mask that hides them from
+each other. Sliding windows and recurrent layers ignore such a mask, so there each gets a copy of the prefix's cache.
+"""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+
+from oneletter.engines.engine import Tokens
+
+_STEP_TOKENS = 1024  # bounds the mask's memory
+_KEPT_PREFIXES = 8
+_KEPT_TOKENS = 16384
+
+
+class Passes:
+    def __init__(self, network: Any) -> None:
+        self._network = network
+        self._kept: OrderedDict[Tokens, Any] = OrderedDict()
+        self.packs = self._honours_masks()
+
+    def read(self, shared: Tokens, branches: Sequence[Tokens]) -> tuple[list[torch.Tensor], int]:
+        """The logprobs after each branch, and how many of the shared tokens were already cached."""
+        cache, cached = self._recall(shared)
+        if self.packs:
+            trunk = shared[cached:]
+            ahead = len(trunk) // _STEP_TOKENS * _STEP_TOKENS
+            if len(branches) == 1:
+                rows = [self.extend(cache, trunk + branches[0])]
+            else:
+                if ahead:
+                    self.extend(cache, trunk[:ahead])
+                rows = self._packed(cache, trunk[ahead:], branches)
+            cache = self._first(cache, len(shared))
+        else:
+            if cached < len(shared):
+                self.extend(cache, shared[cached:])
+            rows = [self.extend(copy.deepcopy(cache), branch) for branch in branches]
+        self._keep(shared, cache)
+        return rows, cached
+
+    def new_cache(self) -> Any:
+        return DynamicCache(config=self._network.config.get_text_config())
+
+    def extend(self, cache: Any, tokens: Tokens) -> torch.Tensor:
+        """Add tokens to a cache, and give the logprobs of the next one."""
+        for start in range(0, len(tokens), _STEP_TOKENS):
+            logprobs = self._forward(cache, tokens[start : start + _STEP_TOKENS], logits_to_keep=1)
+        return logprobs[-1]
+
+    def _packed(self, cache: Any, trunk: Tokens, branches: Sequence[Tokens]) -> list[torch.Tensor]:
+        device, past = self._network.device, cache.get_seq_length()
+        fork = past + len(trunk)
+        lengths = torch.tensor([len(trunk), *map(len, branches)], device=device)
+        owner = torch.arange(len(lengths), device=device).repeat_interleave(lengths)
+        visible = ((owner[None, :] == 0) | (owner[None, :] == owner[:, None])).tril()
+        mask = torch.cat([visible.new_ones(len(owner), past), visible], dim=1)
+        positions = [*range(past, fork), *(fork + step for branch in branches for step in range(len(branch)))]
+        logprobs = self._forward(
+            cache,
+            trunk + tuple(token for branch in branches for token in branch),
+            attention_mask=mask[None, None],
+            position_ids=torch.tensor([positions], device=device),
+            logits_to_keep=lengths.cumsum(0)[1:] - 1,
+        )
+        return list(logprobs)
+
+    def _forward(self, cache: Any, tokens: Tokens, **arguments: object) -> torch.Tensor:
+        ids = torch.tensor([tokens], device=self._network.device)
+        output = self._network(input_ids=ids, cache=cache, use_cache=True, **arguments)
+        return torch.log_softmax(output.logits[0].float(), dim=-1).cpu()
+
+    def _recall(self, shared: Tokens) -> tuple[Any, int]:
+        if not self.packs:
+            return (self._kept.pop(shared), len(shared)) if shared in self._kept else (self.new_cache(), 0)
+        best = max(self._kept, key=lambda kept: _common_length(kept, shared), default=())
+        length = _common_length(best, shared)
+        return (self._first(self._kept[best], length) if length else self.new_cache()), length
+
+    def _first(self, cache: Any, length: int) -> Any:
+        """A new cache with the first `length` positions of this one."""
+        part = self.new_cache()
+        for index, layer in enumerate(cache.layers):
+            part.update(layer.keys[:, :, :length], layer.values[:, :, :length], index)
+        return part
+
+    def _keep(self, shared: Tokens, cache: Any) -> None:
+        self._kept[shared] = cache
+        self._kept.move_to_end(shared)
+        while len(self._kept) > _KEPT_PREFIXES or (len(self._kept) > 1 and sum(map(len, self._kept)) > _KEPT_TOKENS):
+            self._kept.popitem(last=False)
+
+    def _honours_masks(self) -> bool:
+        """Whether a packed branch is really blind to the one before it."""
+        config = self._network.config.get_text_config()
+        kinds = getattr(config, "layer_types", None)
+        windowed = set(kinds) != {"full_attention"} if kinds else getattr(config, "sliding_window", None)
+        if windowed or self._network.config._attn_implementation != "sdpa":
+            return False
+        try:
+            one, other = (self._packed(self.new_cache(), (11,), [first, (15,)]) for first in ((12, 13), (21, 22)))
+        except (RuntimeError, TypeError, ValueError, IndexError):
+            return False
+        return len(one) == 2 and torch.allclose(one[1], other[1], atol=1e-3)
+
+
+def _common_length(one: Tokens, other: Tokens) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(one), len(other)))

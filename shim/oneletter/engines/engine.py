@@ -1,0 +1,108 @@
+"""The seam between the readout and whatever runs the model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from oneletter.wire.errors import SetupError
+
+Tokens = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str
+    source: str
+    """Where the weights came from, which a served name can hide."""
+    engine: str
+    context: int
+    max_ids: int
+    """The most label tokens that one read returns."""
+    exact: bool = True
+    """False where reads are constrained to the labels and renormalised, so that label mass is unknown."""
+    vision: bool = False
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """Token ids. Other reads are likely to start with `shared`, so an engine should compute it once."""
+
+    shared: Tokens
+    own: Tokens
+
+    def __len__(self) -> int:
+        return len(self.shared) + len(self.own)
+
+
+@dataclass(frozen=True)
+class Picture:
+    media_type: str
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A prompt with pictures. Engines turn those into tokens themselves, so it has to travel as a conversation."""
+
+    system: str | None
+    user: tuple[str | Picture, ...]
+
+
+@dataclass(frozen=True)
+class Cost:
+    prompt: int
+    cached: int | None
+    """None where the engine does not say."""
+    generated: int = 1
+
+
+@dataclass(frozen=True)
+class Reading:
+    logprobs: list[float]
+    """One for each token asked for, in that order."""
+    cost: Cost
+
+
+@dataclass(frozen=True)
+class Thought:
+    text: str
+    finished: bool
+    cost: Cost
+
+
+class Model(Protocol):
+    """One loaded model. Nothing here is ever cut short or filled in: a method raises instead."""
+
+    @property
+    def info(self) -> ModelInfo: ...
+
+    async def render(self, system: str | None, user: str, *, thinking: bool) -> str | None:
+        """The chat template's text up to the reply, or None where the template refuses this conversation."""
+
+    async def tokenize(self, text: str) -> tuple[list[int], list[str]]:
+        """Ids and their spellings. Text that spells a control token becomes that token."""
+
+    async def count(self, chat: Chat) -> int: ...
+
+    async def read(self, prompt: Prompt | Chat, tokens: Sequence[int]) -> Reading:
+        """The logprob of each of `tokens` at the first position of the reply."""
+
+    async def generate(self, prompt: Prompt, max_tokens: int, stop: str) -> Thought: ...
+
+
+class Engine(Protocol):
+    async def model(self) -> Model:
+        """The model that serves now: a new object whenever it may have changed."""
+
+    async def aclose(self) -> None: ...
+
+
+def require_context(name: str, context: object, minimum: int, fix: str) -> int:
+    if not isinstance(context, int) or isinstance(context, bool):
+        raise SetupError(f"{name} reports no context limit; {fix}")
+    if context < minimum:
+        raise SetupError(
+            f"{name} has a context of {context} tokens, under SHIM_MIN_CONTEXT ({minimum}); {fix}, "
+            "or lower SHIM_MIN_CONTEXT"
+        )
+    return context

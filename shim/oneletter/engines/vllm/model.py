@@ -1,0 +1,143 @@
+"""One model on a vLLM server."""
+
+import base64
+import struct
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from oneletter.engines.engine import Chat, ModelInfo, Picture, Prompt, Reading, Thought
+from oneletter.engines.http import Http, Response
+from oneletter.engines.vllm.replies import Completion, Detokenized, Tokenized, is_overflow, parse
+from oneletter.wire.errors import ContextOverflow, EngineError, EngineUnreachable, OneletterError, SetupError
+
+Body = dict[str, object]
+
+AFFINITY_HEADER = "X-Session-ID"
+_ID_CAPS = (256, 128)  # how many `logprob_token_ids` vLLM 0.35 and its predecessors take
+_BLACK_SQUARE = Picture(
+    "image/png",
+    base64.b64decode(
+        "iVBORw0KGgoAAAANSUhEUgAAAEAAAABAAQAAAACCEkxzAAAAD0lEQVR42mNgGAWjgHwAAAJAAAHgTR1EAAAAAElFTkSuQmCC"
+    ),
+)
+
+
+class VllmModel:
+    def __init__(self, http: Http, info: ModelInfo, on_doubt: Callable[[], None]) -> None:
+        """`on_doubt` is called when a failure suggests that vLLM has restarted."""
+        self._http = http
+        self._on_doubt = on_doubt
+        self._spelled: dict[int, str] = {}
+        self.info = info
+
+    async def probe(self) -> None:
+        """Find out what this server really does: it ignores fields that it does not know, whatever its version."""
+        for cap in _ID_CAPS:
+            tokens = range(cap)
+            body = {"prompt": [1], **self._one_token(), "logprobs": 0, "logprob_token_ids": list(tokens)}
+            response = await self._post("/v1/completions", body)
+            if response.status != 400:
+                break
+        # Every id is a key of the reply if the field was honoured, though a reserved id may be masked.
+        if len(parse(Completion, response).logprobs(tokens)) > cap // 2:
+            self.info = replace(self.info, max_ids=cap, exact=True)
+        response = await self._post("/tokenize", self._chat(Chat(None, (_BLACK_SQUARE,))))
+        self.info = replace(self.info, vision=response.status == 200)
+
+    async def render(self, system: str | None, user: str, *, thinking: bool) -> str | None:
+        response = await self._post("/tokenize", self._chat(Chat(system, (user,)), thinking=thinking))
+        if response.status == 400:
+            return None
+        return await self._detokenize(parse(Tokenized, response).tokens)
+
+    async def tokenize(self, text: str) -> tuple[list[int], list[str]]:
+        body = {"model": self.info.name, "prompt": text, "add_special_tokens": False, "return_token_strs": True}
+        reply = parse(Tokenized, self._within_context(await self._post("/tokenize", body)))
+        if reply.token_strs is None or len(reply.token_strs) != len(reply.tokens):
+            raise SetupError("this vLLM's /tokenize does not return token spellings; upgrade it")
+        return reply.tokens, reply.token_strs
+
+    async def count(self, chat: Chat) -> int:
+        return len(parse(Tokenized, self._within_context(await self._post("/tokenize", self._chat(chat)))).tokens)
+
+    async def read(self, prompt: Prompt | Chat, tokens: Sequence[int]) -> Reading:
+        body = self._one_token()
+        if self.info.exact:
+            body["logprob_token_ids"] = tokens
+        else:
+            choices = [await self._spell(token) for token in tokens]
+            body |= {"structured_outputs": {"choice": choices}, "guided_choice": choices}
+        top = 0 if self.info.exact else self.info.max_ids
+        if isinstance(prompt, Chat):
+            body |= self._chat(prompt) | {"logprobs": True, "top_logprobs": top}
+            reply = parse(Completion, self._within_context(await self._post("/v1/chat/completions", body)))
+        else:
+            reply = await self._complete(prompt, body | {"logprobs": top})
+        logprobs = reply.logprobs(tokens)
+        if len(logprobs) != len(tokens):
+            raise EngineError(f"the engine returned {len(logprobs)} of the {len(tokens)} label logprobs asked for")
+        return Reading(logprobs, reply.cost)
+
+    async def generate(self, prompt: Prompt, max_tokens: int, stop: str) -> Thought:
+        body: Body = {"model": self.info.name, "max_tokens": max_tokens, "temperature": 0, "stop": [stop]}
+        reply = await self._complete(prompt, body)
+        return Thought(reply.choices[0].text, reply.choices[0].finish_reason == "stop", reply.cost)
+
+    def _one_token(self) -> Body:
+        return {"model": self.info.name, "max_tokens": 1, "temperature": 0, "return_tokens_as_token_ids": True}
+
+    def _chat(self, chat: Chat, *, thinking: bool = False) -> Body:
+        content: object = chat.user[0]
+        if any(isinstance(part, Picture) for part in chat.user):
+            content = [_part(part) for part in chat.user]
+        turns = (("system", chat.system), ("user", content))
+        return {
+            "model": self.info.name,
+            "messages": [{"role": role, "content": said} for role, said in turns if said],
+            "chat_template_kwargs": {"enable_thinking": thinking, "thinking": thinking},
+        }
+
+    async def _complete(self, prompt: Prompt, body: Body) -> Completion:
+        affinity = zlib.crc32(struct.pack(f"{len(prompt.shared)}I", *prompt.shared))
+        body["prompt"] = prompt.shared + prompt.own
+        response = await self._post("/v1/completions", body, {AFFINITY_HEADER: f"{affinity:08x}"})
+        reply = parse(Completion, self._within_context(response))
+        if reply.usage.prompt_tokens != len(prompt):
+            raise EngineError(f"the engine read {reply.usage.prompt_tokens} tokens of a prompt of {len(prompt)}")
+        if reply.choices[0].finish_reason in ("abort", "error"):
+            raise EngineError("the engine gave up on the request; its log has the cause")
+        return reply
+
+    async def _spell(self, token: int) -> str:
+        if token not in self._spelled:
+            self._spelled[token] = await self._detokenize([token])
+        return self._spelled[token]
+
+    async def _detokenize(self, tokens: list[int]) -> str:
+        return parse(Detokenized, await self._post("/detokenize", {"model": self.info.name, "tokens": tokens})).prompt
+
+    def _within_context(self, response: Response) -> Response:
+        if is_overflow(response):
+            raise ContextOverflow(("state",), self.info.context, self.info.context - 1, exact=False)
+        return response
+
+    async def _post(self, path: str, body: Body, headers: dict[str, str] | None = None) -> Response:
+        try:
+            try:
+                response = await self._http.post(path, body, headers=headers)
+            except EngineUnreachable:  # often a kept-alive connection that was closed; every call is safe to repeat
+                response = await self._http.post(path, body, headers=headers)
+        except OneletterError:
+            self._on_doubt()
+            raise
+        if response.status == 404:
+            self._on_doubt()
+        return response
+
+
+def _part(part: str | Picture) -> Body:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    url = f"data:{part.media_type};base64,{base64.b64encode(part.data).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}

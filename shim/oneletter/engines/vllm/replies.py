@@ -1,0 +1,118 @@
+"""The parts of vLLM's replies that we rely on, and what its failures mean for our caller."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from oneletter.engines.engine import Cost
+from oneletter.engines.http import Response
+from oneletter.wire.errors import EngineError, EngineRefused, OneletterError
+
+M = TypeVar("M", bound=BaseModel)
+
+_MASKED = -9999.0  # how vLLM writes a logprob of minus infinity
+_OVERFLOW_PARAMETERS = ("input_tokens", "input_text", "max_tokens")
+_OVERFLOW_PHRASES = ("maximum context length", "maximum model length", "max_model_len", "must be at least 1, got")
+
+
+class _Shape(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+
+class Listed(_Shape):
+    id: str
+    root: str | None = None
+    max_model_len: object = None
+
+
+class Listing(_Shape):
+    data: list[Listed]
+
+
+class Tokenized(_Shape):
+    tokens: list[int]
+    token_strs: list[str] | None = None
+
+
+class Detokenized(_Shape):
+    prompt: str
+
+
+class _Details(_Shape):
+    cached_tokens: int | None = None
+
+
+class _Usage(_Shape):
+    prompt_tokens: int
+    completion_tokens: int = 1
+    prompt_tokens_details: _Details | None = None
+
+
+class _Candidate(_Shape):
+    token: str
+    logprob: float
+
+
+class _Position(_Shape):
+    top_logprobs: list[_Candidate]
+
+
+class _Logprobs(_Shape):
+    top_logprobs: list[dict[str, float]] = []  # from /v1/completions
+    content: list[_Position] = []  # from /v1/chat/completions
+
+
+class _Choice(_Shape):
+    text: str = ""
+    finish_reason: str | None = None
+    logprobs: _Logprobs | None = None
+
+
+class Completion(_Shape):
+    choices: list[_Choice] = Field(min_length=1, max_length=1)
+    usage: _Usage
+
+    @property
+    def cost(self) -> Cost:
+        details = self.usage.prompt_tokens_details
+        return Cost(self.usage.prompt_tokens, details.cached_tokens if details else None, self.usage.completion_tokens)
+
+    def logprobs(self, tokens: Sequence[int]) -> list[float]:
+        """The logprobs of those of `tokens` that came back with a real one."""
+        found = self.choices[0].logprobs or _Logprobs()
+        if found.content:
+            by_id = {each.token: each.logprob for each in found.content[0].top_logprobs}
+        else:
+            by_id = found.top_logprobs[0] if found.top_logprobs else {}
+        values = (by_id.get(f"token_id:{token}", _MASKED) for token in tokens)
+        return [value for value in values if value > _MASKED]
+
+
+def is_overflow(response: Response) -> bool:
+    if response.status != 400:
+        return response.status == 413
+    body = response.json()
+    error = body.get("error", body) if isinstance(body, dict) else None
+    if not isinstance(error, dict):
+        return False
+    message = str(error.get("message")).lower()
+    return error.get("param") in _OVERFLOW_PARAMETERS or any(phrase in message for phrase in _OVERFLOW_PHRASES)
+
+
+def failure(response: Response) -> OneletterError:
+    """vLLM's own message is left out, since it can quote the prompt."""
+    if response.status in (401, 403, 429):
+        fix = "try again later" if response.status == 429 else "check SHIM_VLLM_API_KEY; your own key is not at fault"
+        message = f"the engine (vLLM) refused the request with {response.status}; {fix}"
+        return EngineRefused(response.status, message, retry_after=response.headers.get("Retry-After"))
+    return EngineError(f"the engine (vLLM) answered {response.status}; its log has the cause")
+
+
+def parse(shape: type[M], response: Response) -> M:
+    if response.status != 200:
+        raise failure(response)
+    try:
+        return shape.model_validate_json(response.body)
+    except ValidationError:
+        raise EngineError("the engine's reply is not what vLLM sends; check that SHIM_VLLM names a vLLM") from None

@@ -1,0 +1,136 @@
+"""What happens around every route: the caller is checked, the body read, errors presented and the outcome logged."""
+
+import asyncio
+import logging
+import time
+import traceback
+import uuid
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_core import to_json
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from oneletter.decide.admission import Timing, timing
+from oneletter.decide.decider import Decider
+from oneletter.server.body import read_json
+from oneletter.server.guard import check_caller
+from oneletter.server.metrics import Metrics
+from oneletter.settings import Settings, reveal
+from oneletter.wire.errors import ContextOverflow, InvalidRequest, OneletterError
+from oneletter.wire.reply import Reply
+from oneletter.wire.request import Request
+
+log = logging.getLogger("oneletter")
+
+CALLER_LEFT = 499  # nginx's code; it is only ever logged and counted
+
+
+@dataclass(frozen=True)
+class Service:
+    settings: Settings
+    decider: Decider
+    metrics: Metrics
+
+
+@dataclass(frozen=True)
+class Call:
+    """One HTTP request, as a route's handler sees it."""
+
+    id: str
+    http: HttpRequest
+    body: Any
+    service: Service
+
+    async def decide(self, request: Request) -> Reply:
+        reply = await self.service.decider.decide(request)
+        self.service.metrics.count_reply(reply)
+        return reply
+
+
+def json_response(body: object, status: int = 200) -> Response:
+    return Response(body if isinstance(body, bytes) else to_json(body), status, media_type="application/json")
+
+
+def typesafe_error(error: OneletterError, settings: Settings) -> Response:
+    if isinstance(error, ContextOverflow) and settings.overflow_status == 400:
+        return json_response({"detail": {"error_type": error.kind, "message": error.problems[0].msg}}, 400)
+    if not isinstance(error, InvalidRequest):
+        return json_response({"detail": {"error_type": error.kind, "message": error.message}}, error.status)
+    counts = {"ctx": {"tokens": error.count, "limit": error.limit}} if isinstance(error, ContextOverflow) else {}
+    detail = [{"loc": ["body", *each.loc], "msg": each.msg, "type": each.type, **counts} for each in error.problems]
+    return json_response({"detail": detail}, error.status)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A handler as an ASGI application."""
+
+    handler: Callable[[Call], Awaitable[Response]]
+    takes_body: bool = False
+    decides: bool = False
+    """Whether it counts as a decision in /metrics."""
+    public: bool = False
+    """Whether it answers without the key."""
+    present_error: Callable[[OneletterError, Settings], Response] = typesafe_error
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started, request_id, spent = time.perf_counter(), f"req_{uuid.uuid4().hex}", Timing()
+        service: Service = scope["state"]["service"]
+        timing.set(spent)
+        response = await self._respond(HttpRequest(scope, receive), request_id, service)
+        total_ms = (time.perf_counter() - started) * 1000
+        durations = f"queue;dur={spent.queue_s * 1000:.1f}, engine;dur={spent.engine_s * 1000:.1f}"
+        response.raw_headers += [
+            (b"x-typesafe-request-id", request_id.encode()),
+            (b"x-request-id", request_id.encode()),
+            (b"server-timing", f"{durations}, total;dur={total_ms:.1f}".encode()),
+        ]
+        if self.decides:
+            service.metrics.count_request(scope["path"], response.status_code, spent)
+        if service.settings.access_log:
+            # An unknown path is the caller's own text, so it stays out of the log.
+            path = scope["path"] if "endpoint" in scope else "(no such route)"
+            log.info("%s %s %s %d %.1f ms", request_id, scope["method"], path, response.status_code, total_ms)
+        await response(scope, receive, send)
+
+    async def _respond(self, http: HttpRequest, request_id: str, service: Service) -> Response:
+        try:
+            if not self.public:
+                check_caller(http.headers, reveal(service.settings.api_key))
+            if not self.takes_body:
+                return await self.handler(Call(request_id, http, None, service))
+            call = Call(request_id, http, await read_json(http), service)
+            return await _while_connected(self.handler(call), http.receive)
+        except ClientDisconnect:
+            return Response(status_code=CALLER_LEFT)
+        except OneletterError as known:
+            error = known
+        except Exception as bug:  # its message could quote users' text, so only its kind and place are logged
+            log.error("%s %s\n%s", request_id, type(bug).__name__, "".join(traceback.format_tb(bug.__traceback__)))
+            error = OneletterError(f"a bug in oneletter; the server's log has it under {request_id}")
+        response = self.present_error(error, service.settings)
+        if error.retry_after:
+            response.headers["Retry-After"] = error.retry_after
+        if error.status == 401:
+            response.headers["WWW-Authenticate"] = "Bearer"
+        return response
+
+
+async def _while_connected(work: Awaitable[Response], receive: Receive) -> Response:
+    """Cancel the work if the caller hangs up: with the body read, that is the only message left to receive."""
+    task = asyncio.ensure_future(work)
+    watch = asyncio.ensure_future(receive())
+    watch.add_done_callback(lambda _: task.cancel())
+    try:
+        return await task
+    except asyncio.CancelledError:
+        if watch.done():
+            raise ClientDisconnect from None
+        raise
+    finally:
+        watch.cancel()

@@ -1,0 +1,52 @@
+"""What GET /metrics reports, in Prometheus's format."""
+
+import os
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest, multiprocess
+
+from oneletter.decide.admission import Timing
+from oneletter.wire.reply import Reply
+
+SHARED_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
+_SECONDS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
+_MASS = (0.1, 0.5, 0.8, 0.9, 0.95, 0.99)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = CollectorRegistry()
+        self._decisions = self._counter("decisions", "Requests for decisions.", "route", "status")
+        self._answers = self._counter("answers", "Questions answered, by gate.", "type", "gate", "certified")
+        tokens = self._counter("tokens", "Tokens at the engine.", "kind")
+        self._computed, self._cached, self._generated = map(tokens.labels, ("computed", "cached", "generated"))
+        self._queue = self._histogram("queue_seconds", "A request's wait with no read running.", _SECONDS)
+        self._engine = self._histogram("engine_seconds", "A request's time with a read running.", _SECONDS)
+        self._mass = self._histogram("label_mass", "The probability that fell on the option letters.", _MASS)
+
+    def count_request(self, route: str, status: int, timing: Timing) -> None:
+        self._decisions.labels(route, status).inc()
+        if timing.engine_s:
+            self._queue.observe(timing.queue_s)
+            self._engine.observe(timing.engine_s)
+
+    def count_reply(self, reply: Reply) -> None:
+        self._computed.inc(reply.usage.x_computed_tokens or 0)
+        self._cached.inc(reply.usage.x_cached_tokens or 0)
+        self._generated.inc(reply.usage.output_tokens)
+        for answer in reply.answers.values():
+            self._answers.labels(answer.type, answer.x_gate or "none", "true" if answer.x_certified else "false").inc()
+            if answer.x_label_mass is not None:
+                self._mass.observe(answer.x_label_mass)
+
+    def render(self) -> bytes:
+        if SHARED_FOLDER_VARIABLE not in os.environ:
+            return generate_latest(self._registry)
+        every_worker = CollectorRegistry()
+        multiprocess.MultiProcessCollector(every_worker)  # type: ignore[no-untyped-call]
+        return generate_latest(every_worker)
+
+    def _counter(self, name: str, text: str, *labels: str) -> Counter:
+        return Counter(name, text, labels, namespace="oneletter", registry=self._registry)
+
+    def _histogram(self, name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
+        return Histogram(name, text, namespace="oneletter", buckets=buckets, registry=self._registry)

@@ -1,0 +1,96 @@
+"""Every setting of the server, declared once. Its flag, its SHIM_* variable and its row in the docs come from here."""
+
+import ipaddress
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, SecretStr, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from oneletter.wire.errors import UsageError
+from oneletter.wire.request import MAX_OPTIONS, MAX_ORDERS, Layout
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM3-3B"
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="SHIM_", env_ignore_empty=True, frozen=True)
+
+    vllm: str | None = Field(
+        default=None, description="vLLM's address: its root, /v1 or chat URL. Without it, the embedded engine runs."
+    )
+    model: str | None = Field(
+        default=None, description=f"The model. Default: the one that vLLM serves, or {DEFAULT_MODEL} when embedded."
+    )
+    backends: Path | None = Field(default=None, description="A file that maps model names to back ends.")
+    profile: Path | None = Field(default=None, description="A profile from `calibrate` or `temperatures`.")
+    record: Path | None = Field(default=None, description="Append every request and reply to this decision log.")
+
+    host: str = Field(default="127.0.0.1", description="The address to listen on.")
+    port: int = Field(default=8009, ge=0, le=65535, description="The port to listen on; 0 takes a free one.")
+    workers: int = Field(default=1, ge=1, description="Server processes. Each has its own queue and limits.")
+    api_key: SecretStr | None = Field(default=None, description="The bearer key that callers must send.")
+    allow_open: bool = Field(default=False, description="Listen beyond loopback with no key.")
+    access_log: bool = Field(default=True, description="Log one line a request.")
+
+    vllm_api_key: SecretStr | None = Field(default=None, description="The key that vLLM asks for.")
+    timeout: float = Field(default=180, gt=0, description="Seconds to wait for one call to the engine.")
+    min_context: int = Field(default=4096, ge=0, description="Refuse to serve a model with a shorter context.")
+    top_logprobs: int = Field(
+        default=20, ge=1, description="How many logprobs to ask of a vLLM that cannot read exact tokens."
+    )
+    warm_prefix: Literal["auto", "always", "never"] = Field(
+        default="auto", description="Send a shared state ahead of its questions; `auto` does where it pays."
+    )
+    device: str = Field(default="auto", description="The embedded engine's torch device, such as cpu, cuda:1 or mps.")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
+        default="auto", description="The embedded engine's number format."
+    )
+
+    max_options: int = Field(default=MAX_OPTIONS, ge=1, le=MAX_OPTIONS, description="The most options in a choice.")
+    overflow_status: int = Field(
+        default=422, description="The status for a prompt over the context: 422, or 400 with hosted Jev's body."
+    )
+    max_reads: int = Field(default=32, ge=1, description="The most reads at the engine at once.")
+    bulk_reads: int = Field(default=2, ge=1, description="How many of those may have bulk priority.")
+    max_queue: int = Field(default=4096, ge=0, description="The most questions that may wait, at each priority.")
+
+    layout: Layout = Field(default="state-first", description="The prompt's layout, where a request names none.")
+    reread: bool = Field(default=False, description="Reread every choice, unless the request says otherwise.")
+    reread_orders: int = Field(default=4, ge=2, le=MAX_ORDERS, description="The most option orders in a reread.")
+    reason: bool = Field(default=False, description="Reason on every question, unless the request says otherwise.")
+    reason_tokens: int = Field(default=512, ge=1, description="The token budget for reasoning on one question.")
+    reason_deadline: float = Field(default=30, gt=0, description="Seconds of reasoning before the first answer stands.")
+    reason_concurrency: int = Field(default=4, ge=1, description="The most questions reasoning at once.")
+    none_of_these: bool = Field(default=False, description="Add the extra option, unless the request says otherwise.")
+
+    @property
+    def on_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+
+def spellings(name: str) -> tuple[str, str]:
+    """A setting's flag and its variable."""
+    return f"--{name.replace('_', '-')}", f"SHIM_{name.upper()}"
+
+
+def load_settings(**given: Any) -> Settings:
+    """The values given (None is not given), then the environment, then the defaults."""
+    try:
+        settings = Settings(**{name: value for name, value in given.items() if value is not None})
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        raise UsageError("{} ({}): {}".format(*spellings(str(first["loc"][0])), first["msg"])) from None
+    if settings.overflow_status not in (400, 422):
+        raise UsageError("{} ({}) must be 422 or 400".format(*spellings("overflow_status")))
+    if settings.api_key is not None and not reveal(settings.api_key):
+        raise UsageError("{} ({}) is blank; give a key, or leave it out".format(*spellings("api_key")))
+    return settings
+
+
+def reveal(secret: SecretStr | None) -> str | None:
+    """A key without the line break that a file or a shell leaves on it."""
+    return secret.get_secret_value().strip() if secret else None
