@@ -10,7 +10,7 @@ from starlette.routing import Match, Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from oneletter.decide.decider import Decider
-from oneletter.server import routes
+from oneletter.server import dialects, openapi, playground, routes
 from oneletter.server.exchange import Call, Endpoint, Service, json_response
 from oneletter.server.metrics import Metrics
 from oneletter.settings import Settings
@@ -18,7 +18,7 @@ from oneletter.wire.errors import OneletterError
 
 log = logging.getLogger("oneletter")
 
-ROUTES: list[Route] = [*routes.ROUTES]
+ROUTES: list[Route] = [*routes.ROUTES, *dialects.ROUTES, *openapi.ROUTES, *playground.ROUTES]
 _WATCH_S = 1.0
 
 
