@@ -71,7 +71,8 @@ def around_state(question: str, options: str, layout: Layout) -> tuple[str, str]
     """The text before the state and the text after it."""
     if layout == "state-first":
         return "", f" {question}\n{options}"
-    return f"Question: {question}\n{options}\n\nState:\n", ""
+    request = "Reply with the letter of the option that fits this state:"
+    return f"Question: {question}\n\nOptions:\n{options}\n\n{request}\n\n", ""
 
 
 def wording() -> list[str]:
