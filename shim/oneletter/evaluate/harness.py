@@ -1,5 +1,6 @@
 """The JevBench harness's rules: what it sends, what it accepts, and when it gives up."""
 
+import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -30,6 +31,16 @@ class Reading:
     error: str | None = None
     extras: dict[str, Any] = field(default_factory=dict)
     hit_cap: bool | None = None
+
+
+def strict_json(data: str | bytes) -> object:
+    """The value, or None where it is not JSON. NaN and Infinity, which would crash the harness, are not."""
+    try:
+        body = json.loads(data)
+        json.dumps(body, allow_nan=False, ensure_ascii=False).encode()
+    except (ValueError, RecursionError):
+        return None
+    return body
 
 
 def _is_probability(value: object) -> TypeGuard[float]:

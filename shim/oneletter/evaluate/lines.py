@@ -57,7 +57,7 @@ class Line:
 def read_lines(path: Path) -> Iterator[Line]:
     """The lines that are not blank."""
     try:
-        with path.open("rb", buffering=1 << 20) as file:
+        with io.BufferedReader(io.FileIO(path), 1 << 20) as file:
             head = file.peek()
             wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in head[:2]
             source: io.BufferedIOBase = file

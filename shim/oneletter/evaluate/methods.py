@@ -64,10 +64,8 @@ def _last_object(text: str) -> dict[str, Any] | None:
     """The last JSON object after the thought. One inside an unfinished thought is a draft, not an answer."""
     answer = text.rpartition(_THOUGHT_END)[2]
     for candidate in reversed([] if _THOUGHT_START in answer else _FLAT_OBJECT.findall(answer)):
-        try:
-            return dict(json.loads(candidate, parse_constant=str))
-        except (ValueError, RecursionError):
-            continue
+        if isinstance(found := harness.strict_json(candidate), dict):
+            return found
     return None
 
 

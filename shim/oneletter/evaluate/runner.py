@@ -86,16 +86,6 @@ def _manifest(plan: Plan, url: str, model: str, card: Card | None) -> Manifest:
     )
 
 
-def _strict_json(data: bytes) -> object:
-    """The body, or None where it is not JSON. NaN and Infinity, which would crash the harness, are not."""
-    try:
-        body = json.loads(data)
-        json.dumps(body, allow_nan=False, ensure_ascii=False).encode()
-    except (ValueError, RecursionError):
-        return None
-    return body
-
-
 @dataclass
 class _Run:
     plan: Plan
@@ -124,7 +114,7 @@ class _Run:
             body, reading = None, Reading(error=error.message)
         latency_s = time.perf_counter() - started
         if response:
-            body = _strict_json(response.body)
+            body = harness.strict_json(response.body)
             reading = self._read(task, response, body)
         said = body if isinstance(body, dict) else {}
         status = response.status if response else None

@@ -1,0 +1,58 @@
+import pytest
+
+from oneletter.evaluate.items import load_run
+from oneletter.evaluate.recorded import tokens_table
+from tests.evaluate.kit import read_lines, task, write_lines
+
+RIGHT = '{"a": 0.8, "b": 0.2}'
+
+
+def completion(content, finish="stop", tokens=10):
+    choice = {"message": {"content": content}, "finish_reason": finish}
+    return 200, {"model": "chat", "choices": [choice], "usage": {"prompt_tokens": 5, "completion_tokens": tokens}}
+
+
+@pytest.fixture
+def baseline(command, peer, tmp_path):
+    def run(method, *replies):
+        queue, results = iter(replies), tmp_path / f"{method}.jsonl"
+        peer.pages["/v1/models"] = {"data": [{"id": "chat"}]}
+        peer.answer = lambda _: next(queue)
+        tasks = write_lines(tmp_path / "tasks.jsonl", [task(f"t{i}") for i in range(len(replies))])
+        where = ["--endpoint", peer.url, "--results", results]
+        assert command("bench", "--tasks", tasks, *where, "--method", method, "--max-tokens", 64).status == 0
+        return results
+
+    return run
+
+
+def test_the_two_baselines_share_a_prompt_and_differ_in_thinking(baseline, peer):
+    baseline("written", completion(RIGHT)), baseline("reasoned", completion(RIGHT))
+    written, reasoned = peer.requests
+    assert written["messages"] == reasoned["messages"] and '"a": first' in written["messages"][0]["content"]
+    assert [each["chat_template_kwargs"]["enable_thinking"] for each in peer.requests] == [False, True]
+    assert (written["model"], written["max_tokens"]) == ("chat", 64)
+    assert "response_format" in written and "response_format" not in reasoned
+
+
+@pytest.mark.parametrize(
+    ("content", "predicted"),
+    [
+        (f'<think>Perhaps {{"a": 0, "b": 1}}.</think>\n```json\n{RIGHT}\n```', "a"),
+        (f'So {{x}} gives {{"probabilities": {RIGHT}}}', "a"),
+        (f"<think>Perhaps {RIGHT}", None),
+        ('{"a": NaN, "b": 0}', None),
+        ('{"a": 1e999, "b": 0}', None),
+        ("It is a.", None),
+        (None, None),
+    ],
+)
+def test_the_answer_is_the_last_object_after_the_thought(baseline, content, predicted):
+    (row,) = read_lines(baseline("reasoned", completion(content)))
+    assert (row["predicted"], row["probs_source"]) == (predicted, "verbalized")
+
+
+def test_runs_that_hit_the_cap_are_counted_and_do_not_stop_the_run(baseline):
+    capped = completion(f"<think>{RIGHT}", "length", 64)
+    results = baseline("reasoned", capped, capped, capped, completion("no idea", tokens=3), completion(RIGHT, tokens=5))
+    assert tokens_table({"reasoned": load_run(results)}).rows[0][:6] == ["reasoned", "40.0", 3, 1, "1/5", "20.0%"]
