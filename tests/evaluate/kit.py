@@ -1,6 +1,8 @@
 """Tasks, rows and a scripted server for the tests of measuring."""
 
 import json
+import subprocess
+import sys
 import threading
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -102,3 +104,8 @@ def serving():
             yield peer
         finally:
             server.shutdown()
+
+
+def script(name, *arguments):
+    """Run one of the checkout's scripts as a user would."""
+    return subprocess.run([sys.executable, ROOT / name, *map(str, arguments)], capture_output=True, text=True)

@@ -2,7 +2,7 @@ import pytest
 
 from oneletter.evaluate.items import load_run
 from oneletter.evaluate.recorded import tokens_table
-from tests.evaluate.kit import read_lines, task, write_lines
+from tests.evaluate.kit import read_lines, script, task, write_lines
 
 RIGHT = '{"a": 0.8, "b": 0.2}'
 
@@ -55,4 +55,24 @@ def test_the_answer_is_the_last_object_after_the_thought(baseline, content, pred
 def test_runs_that_hit_the_cap_are_counted_and_do_not_stop_the_run(baseline):
     capped = completion(f"<think>{RIGHT}", "length", 64)
     results = baseline("reasoned", capped, capped, capped, completion("no idea", tokens=3), completion(RIGHT, tokens=5))
-    assert tokens_table({"reasoned": load_run(results)}).rows[0][:6] == ["reasoned", "40.0", 3, 1, "1/5", "20.0%"]
+    assert tokens_table({"reasoned": load_run(results)}).rows[0][1:7] == ["40.0", "5.0", 3, 1, "1/5", "20.0%"]
+
+
+def test_the_script_finds_the_cap_in_the_harnesss_rows(tmp_path):
+    rows = [
+        {"task_id": "a", "ok": True, "probs": {"a": 1, "b": 0}, "usage": {"output_tokens": 20}},
+        {"task_id": "b", "ok": False, "usage": {"output_tokens": 100}},
+    ]
+    results, tasks = write_lines(tmp_path / "r.jsonl", rows), write_lines(tmp_path / "t.jsonl", map(task, "ab"))
+    assert (
+        "| 60.0 | 20.0 | 1 | 0 | 1/2 |" in script("baselines/tokens.py", results, "--tasks", tasks, "--cap", 100).stdout
+    )
+
+
+@pytest.mark.live
+def test_a_real_vllm_takes_the_written_request(command, live_url, tmp_path):
+    tasks, results = write_lines(tmp_path / "tasks.jsonl", [task("a")]), tmp_path / "run.jsonl"
+    how = ["--method", "written", "--max-tokens", 2, "--timeout", 600]
+    assert command("bench", "--tasks", tasks, "--endpoint", live_url, "--results", results, *how).status == 0
+    (row,) = read_lines(results)
+    assert (row["status_code"], row["hit_cap"], row["usage"]["completion_tokens"]) == (200, True, 2)

@@ -296,6 +296,7 @@ def test_a_bad_task_is_named_by_file_and_line(bench, peer, second, said):
 def test_tiers_come_from_file_names(command, peer, tmp_path, results):
     (folder := tmp_path / "public").mkdir()
     files = [write_lines(folder / f"{name}.jsonl", [task(name[0])]) for name in ("easy", "hard", "original")]
-    for tasks in (",".join(map(str, files)), folder):
-        assert command("bench", "--tasks", tasks, "--endpoint", peer.url, "--results", results).status == 0
+    for tasks in ([",".join(map(str, files))], [folder], files):
+        assert command("bench", "--tasks", *tasks, "--endpoint", peer.url, "--results", results).status == 0
+        assert command("rescore", results, "--tasks", *tasks, "--json").json["n"] == 3
     assert [row["tier"] for row in read_lines(results)] == ["easy", "hard", "standard"]

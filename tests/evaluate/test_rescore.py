@@ -145,3 +145,18 @@ def test_names_from_a_file_cannot_drive_the_terminal(command, tmp_path):
 def test_format_1_still_opens(command):
     scores = command("rescore", ROOT / "tests/samples/bench-v1.jsonl", "--json").json
     assert (scores["rows"], scores["planned"], scores["refused"]) == (3, 4, 1)
+
+
+def test_a_second_results_file_is_not_silently_dropped(command, results):
+    assert "one file too many" in command("rescore", results, results).err
+
+
+def test_reads_and_the_ends_of_thoughts_are_counted(command, tmp_path):
+    rows = [
+        row(f"t{i}", {"a": 1, "b": 0}, extras={"x_reason": ending}, usage={"x_reads": reads})
+        for i, (ending, reads) in enumerate([("finished", 2), ("deadline", 1), ("budget", 2), ("deadline", 1)])
+    ]
+    path = write_lines(tmp_path / "run.jsonl", rows)
+    assert command("rescore", path, "--json").json["cost"]["reads"]["mean"] == 1.5
+    for said in (command("rescore", path).out, command("compare", path, path).out):
+        assert "1 out of tokens, 2 out of time, 1 finished" in said

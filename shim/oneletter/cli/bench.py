@@ -75,11 +75,12 @@ def _run(plan: runner.Plan) -> Manifest:
         return asyncio.run(runner.run(plan, show))
 
 
-@app.command()
+@app.command(context_settings={"allow_extra_args": True})  # what a shell makes of --tasks public/*.jsonl
 def bench(
+    context: typer.Context,
     tasks: Annotated[
         list[str],
-        typer.Option(metavar="FILES", help="JevBench task files (commas between) or a folder; or a labelled table."),
+        typer.Option(metavar="FILES", help="JevBench task files or a folder of them; or a labelled table."),
     ],
     results: Annotated[Path, typer.Option(metavar="FILE", help="The rows to write. An unfinished run is resumed.")],
     endpoint: Endpoint = DEFAULT_ENDPOINT,
@@ -113,7 +114,7 @@ def bench(
     """Ask a server every item of a task set, and record one row for each."""
     if options and method != "readout":
         raise UsageError("--options goes with --method readout only")
-    files = task_paths(tasks)
+    files = task_paths([*tasks, *context.args])
     plan = runner.Plan(
         tasks=_items(files, questions, column or [], Hints(encoding, delimiter, header_row, sheet, no_quotes)),
         files=[*files, questions] if questions else files,

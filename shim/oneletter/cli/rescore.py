@@ -14,10 +14,11 @@ from oneletter.evaluate.blocks import as_text
 from oneletter.evaluate.board import DEFAULT_PRICE, Assumptions, EndpointKind
 from oneletter.evaluate.items import load_run
 from oneletter.evaluate.summary import summarise
-from oneletter.evaluate.tasks import Task, read_tasks, task_paths
+from oneletter.evaluate.tasks import Task, tasks_by_id
 from oneletter.wire.errors import UsageError
 
 app = typer.Typer()
+_MORE_TASKS = {"allow_extra_args": True}  # what a shell makes of --tasks public/*.jsonl
 
 Tasks = Annotated[
     list[str] | None,
@@ -25,12 +26,15 @@ Tasks = Annotated[
 ]
 
 
-def _tasks(values: list[str] | None) -> dict[str, Task] | None:
-    return {task.id: task for task in read_tasks(task_paths(values))} if values else None
+def _tasks(values: list[str] | None, context: typer.Context) -> dict[str, Task] | None:
+    if context.args and not values:
+        raise UsageError(f"{context.args[0]} is one file too many; task files go after --tasks")
+    return tasks_by_id([*(values or ()), *context.args])
 
 
-@app.command()
+@app.command(context_settings=_MORE_TASKS)
 def rescore(
+    context: typer.Context,
     results: Annotated[Path, typer.Argument(help="Rows from oneletter bench, the JevBench harness or swanOne.")],
     tasks: Tasks = None,
     as_json: AsJson = False,
@@ -47,7 +51,7 @@ def rescore(
         raise UsageError("--html must name a file that ends in .html")
     if not all(math.isfinite(value or 0) for value in (price_in_per_m, price_out_per_m, cost_axis)):
         raise UsageError("prices and --cost-axis must be finite numbers")
-    known = _tasks(tasks)
+    known = _tasks(tasks, context)
     run = load_run(results, known)
     summary = summarise(run, Assumptions(endpoint_kind, price_in_per_m, price_out_per_m, cost_axis))
     if html:
@@ -58,14 +62,15 @@ def rescore(
     print(json.dumps(summary.to_json(), indent=2) if as_json else as_text(report.sections(summary)))
 
 
-@app.command()
+@app.command(context_settings=_MORE_TASKS)
 def compare(
+    context: typer.Context,
     a: Annotated[Path, typer.Argument(help="The run before the change.")],
     b: Annotated[Path, typer.Argument(help="The run after it.")],
     tasks: Tasks = None,
     as_json: AsJson = False,
 ) -> None:
     """Pair two runs by item, and say whether the gap is more than noise."""
-    known = _tasks(tasks)
+    known = _tasks(tasks, context)
     comparison = pairing.compare(load_run(a, known), load_run(b, known))
     print(json.dumps(comparison.to_json(), indent=2) if as_json else as_text(pairing.sections(comparison)))

@@ -7,7 +7,7 @@ from oneletter.evaluate import stats
 from oneletter.evaluate.blocks import Section, Table, number
 from oneletter.evaluate.items import Item, Run
 from oneletter.evaluate.lines import plain
-from oneletter.evaluate.report import scores_table
+from oneletter.evaluate.report import endings, scores_table
 from oneletter.evaluate.rows import parse_rows
 from oneletter.evaluate.summary import JSON_FORMAT, Cost, Scores, Spread
 from oneletter.wire.errors import UsageError
@@ -113,11 +113,12 @@ def sections(comparison: Comparison) -> list[Section]:
         for name, side in sides.items()
     ]
     costs = [
-        [name, *map(mean_of, (c.input_tokens, c.computed_tokens, c.output_tokens)), c.concurrency or "-"]
+        [name, *map(mean_of, (c.input_tokens, c.computed_tokens, c.output_tokens, c.reads)), c.concurrency or "-"]
         + [number(value) for value in ((c.latency_s.p50, c.latency_s.p95) if c.latency_s else (None, None))]
         for name, c in (("A", comparison.a.cost), ("B", comparison.b.cost))
     ]
-    header = ["Run", "Input tokens", "Computed", "Output", "In flight", "p50, s", "p95, s"]
+    header = ["Run", "Input tokens", "Computed", "Output", "Reads", "In flight", "p50, s", "p95, s"]
+    thoughts = [f"Reasoning in {name}: {endings(side.cost)}." for name, side in sides.items() if side.cost.reasoning]
     paired = [
         f"B fixed {comparison.fixed}{_some(comparison.fixed_ids)}",
         f"B broke {comparison.broken}{_some(comparison.broken_ids)}",
@@ -127,7 +128,7 @@ def sections(comparison: Comparison) -> list[Section]:
     ]
     return [
         Section("Runs", [*names, scores_table("Run", {name: side.scores for name, side in sides.items()})]),
-        Section("Per decision", [Table(header, costs)]),
+        Section("Per decision", [Table(header, costs), *thoughts]),
         Section(f"On the {comparison.n} paired items", paired),
         Section(comparison.verdict, []),
     ]

@@ -29,6 +29,8 @@ class Item:
     input_tokens: int | None
     output_tokens: int | None
     computed_tokens: int | None
+    reads: int | None
+    reasoning: str | None
     cost_usd: float | None
     label_mass: float | None
     none: float | None
@@ -95,6 +97,8 @@ def item_of(row: Row) -> Item:
         input_tokens=_tokens(row, row.input_tokens, "input_tokens", "prompt_tokens"),
         output_tokens=_tokens(row, row.output_tokens, "output_tokens", "completion_tokens"),
         computed_tokens=row.count("x_computed_tokens"),
+        reads=row.count("x_reads"),
+        reasoning=ending if isinstance(ending := row.extras.get("x_reason"), str) else None,
         cost_usd=row.cost_usd,
         label_mass=_extra(row, "x_label_mass"),
         none=_extra(row, "x_none"),

@@ -1,12 +1,15 @@
 """Tables that set several recorded runs side by side. The docs' figures are these."""
 
+import re
 from collections.abc import Mapping
+from dataclasses import replace
 
-from oneletter.evaluate.blocks import Table, number, percent
+from oneletter.evaluate.blocks import Table, as_markdown, number, percent
 from oneletter.evaluate.compare import compare, mean_of
 from oneletter.evaluate.items import Run
-from oneletter.evaluate.report import interval, scores_table
-from oneletter.evaluate.summary import Cost, Scores, Spread
+from oneletter.evaluate.report import endings, interval, retrieval_table, scores_table
+from oneletter.evaluate.summary import Cost, Retrieval, Scores, Spread, summarise
+from oneletter.wire.errors import UsageError
 
 
 def accuracy_table(runs: Mapping[str, Run]) -> Table:
@@ -19,32 +22,105 @@ def accuracy_table(runs: Mapping[str, Run]) -> Table:
     return Table([*scores.header, "Label mass, mean", "Label mass, least"], rows)
 
 
+def with_cap(run: Run, cap: int) -> Run:
+    """The harness's rows do not say whether an answer was cut off, but they count its tokens."""
+    items = [
+        replace(item, hit_cap=(item.output_tokens or 0) >= cap) if item.hit_cap is None else item for item in run.items
+    ]
+    return replace(run, items=items)
+
+
+def _tokens(name: str, run: Run) -> dict[str, object]:
+    scores, cost = Scores.of(run.items), Cost.of(run.items)
+    answered = [item for item in run.items if item.outcome == "answered"]
+    return {
+        "Method": name,
+        "Tokens generated": mean_of(cost.output_tokens),  # an attempt that was cut off cost its tokens all the same
+        "When answered": mean_of(Spread.of(item.output_tokens for item in answered)),
+        "Hit the cap": cost.hit_cap,
+        "Other unusable": sum(item.outcome != "answered" and not item.hit_cap for item in run.items),
+        "Correct": f"{scores.correct}/{scores.n}",
+        "Accuracy": percent(scores.accuracy),
+        "95% interval": interval(scores),
+        "p50, s": number(cost.latency_s and cost.latency_s.p50, 1),
+        "p95, s": number(cost.latency_s and cost.latency_s.p95, 1),
+        "In flight": cost.concurrency or "-",
+    }
+
+
+def _table(rows: list[dict[str, object]]) -> Table:
+    return Table(list(rows[0]), [list(row.values()) for row in rows])
+
+
 def tokens_table(runs: Mapping[str, Run]) -> Table:
-    """Tokens are a mean over every attempt: one that was cut off cost its tokens all the same."""
-    header = ["Method", "Tokens generated", "Hit the cap", "Other unusable", "Correct", "Accuracy", "95% interval"]
-    rows = []
-    for name, run in runs.items():
-        scores, cost = Scores.of(run.items), Cost.of(run.items)
-        unusable = sum(item.outcome != "answered" and not item.hit_cap for item in run.items)
-        latency = (cost.latency_s.p50, cost.latency_s.p95) if cost.latency_s else (None, None)
-        rows.append(
-            [
-                *(name, mean_of(cost.output_tokens), cost.hit_cap, unusable),
-                *(f"{scores.correct}/{scores.n}", percent(scores.accuracy), interval(scores)),
-                *(*(number(seconds, 1) for seconds in latency), cost.concurrency or "-"),
-            ]
-        )
-    return Table([*header, "p50, s", "p95, s", "In flight"], rows)
+    return _table([_tokens(name, run) for name, run in runs.items()])
+
+
+def _pair(name: str, first: Run, run: Run) -> dict[str, object]:
+    pair = compare(first, run)
+    scores, cost = pair.b.scores, pair.b.cost
+    change = {
+        "Fixed": pair.fixed,
+        "Broken": pair.broken,
+        "Points gained (95% interval)": pair.gap,
+        "p": f"{pair.p_value:.2f}",
+    }
+    return {
+        "Run": name + (f" ({endings(cost)})" if cost.reasoning else ""),
+        "Correct": f"{scores.correct}/{scores.n}",
+        **(dict.fromkeys(change, "-") if run is first else change),
+        "Brier": number(scores.brier),
+        "Reads": mean_of(cost.reads),
+        "Input tokens": mean_of(cost.input_tokens),
+        "Output tokens": mean_of(cost.output_tokens),
+    }
 
 
 def pairs_table(runs: Mapping[str, Run]) -> Table:
     """Each run against the first."""
-    first, rows = next(iter(runs.values())), []
+    return _table([_pair(name, next(iter(runs.values())), run) for name, run in runs.items()])
+
+
+def _retrieval(run: Run) -> Retrieval:
+    if retrieval := summarise(run).retrieval:
+        return retrieval
+    raise UsageError(f"{run.path} is not a run of the retrieval suite")
+
+
+def sizes_table(run: Run) -> Table:
+    return retrieval_table(_retrieval(run))
+
+
+def absences_table(runs: Mapping[str, Run]) -> Table:
+    """Runs of the retrieval suite, over all their sizes."""
+    rows: list[dict[str, object]] = []
     for name, run in runs.items():
-        pair = compare(first, run)
-        scores, cost = pair.b.scores, pair.b.cost
-        change = ["-"] * 4 if run is first else [str(pair.fixed), str(pair.broken), pair.gap, f"{pair.p_value:.2f}"]
-        tokens = map(mean_of, (cost.input_tokens, cost.output_tokens))
-        rows.append([name, f"{scores.correct}/{scores.n}", *change, number(scores.brier), *tokens])
-    header = ["Run", "Correct", "Fixed", "Broken", "Points gained (95% interval)", "p", "Brier"]
-    return Table([*header, "Input tokens", "Output tokens"], rows)
+        retrieval = _retrieval(run)
+        sizes = retrieval.by_size
+        rows.append(
+            {
+                "Run": name,
+                "Facts found": f"{sum(each.found for each in sizes)}/{sum(each.present for each in sizes)}",
+                "Absences noticed": f"{sum(each.noticed for each in sizes)}/{sum(each.missing for each in sizes)}",
+                "AUROC of x_none": number(retrieval.none_auroc, 2),
+                "Input tokens": mean_of(Cost.of(run.items).input_tokens),
+            }
+        )
+    return _table(rows)
+
+
+def runs_table(runs: Mapping[str, Run]) -> Table:
+    """What answered the runs, and on what. Runs that agree share a row."""
+    groups: dict[tuple[str, ...], list[str]] = {}
+    for name, run in runs.items():
+        if made := run.manifest:
+            facts = (", ".join(made.resolved_models), made.fingerprint or "-", made.hardware.note or made.hardware.cpu)
+            groups.setdefault((*facts, made.started_utc[:10]), []).append(name)
+    rows = [[*facts, "all" if len(groups) == 1 else ", ".join(names)] for facts, names in groups.items()]
+    return Table(["Model", "Fingerprint", "Hardware", "Date", "Runs"], rows, text_columns=5)
+
+
+def fill(page: str, tables: Mapping[str, Table]) -> str:
+    """A Markdown page, with each table set under its `<!-- table: NAME -->` line in place of the one there."""
+    marked = re.compile(r"^(<!-- table: (\S+) -->\n)(?:\|.*\n)*", re.MULTILINE)
+    return marked.sub(lambda found: f"{found[1]}{as_markdown(tables[found[2]])}\n", page)

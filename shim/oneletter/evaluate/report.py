@@ -7,9 +7,15 @@ from oneletter.evaluate.board import Board
 from oneletter.evaluate.competence import NOTE
 from oneletter.evaluate.summary import Cost, Retrieval, Scores, Spread, Summary
 
+_ENDINGS = {"budget": "out of tokens", "deadline": "out of time"}
+
 
 def interval(scores: Scores) -> str:
     return " to ".join(map(percent, scores.interval)) if scores.interval else "-"
+
+
+def endings(cost: Cost) -> str:
+    return ", ".join(f"{count} {_ENDINGS.get(how, how)}" for how, count in cost.reasoning.items())
 
 
 def scores_table(what: str, groups: Mapping[str, Scores]) -> Table:
@@ -60,6 +66,7 @@ def _spreads(cost: Cost, label_mass: Spread | None) -> Iterator[Block]:
         "Input tokens": (cost.input_tokens, 1),
         "Computed tokens": (cost.computed_tokens, 1),
         "Output tokens": (cost.output_tokens, 1),
+        "Reads": (cost.reads, 1),
         "Label mass": (label_mass, 3),
     }
     rows = [
@@ -70,6 +77,8 @@ def _spreads(cost: Cost, label_mass: Spread | None) -> Iterator[Block]:
     yield Table(["Measure", "Rows", "Mean", "Least", "p50", "p95", "p99", "Most"], rows)
     if (cost.concurrency or 1) > 1:
         yield f"Up to {cost.concurrency} requests were in flight, so latency includes waiting for the others."
+    if cost.reasoning:
+        yield f"Reasoning: {endings(cost)}."
     if cost.hit_cap:
         yield f"{cost.hit_cap} answers were cut off at the token cap, and count as failed."
 

@@ -89,8 +89,10 @@ def line_up(board_path: Path, results: Path, exclude: Sequence[str] = ()) -> Sta
     for line, row in parse_rows(results):
         if row.task_id not in listed:
             raise line.error(f"unknown id {plain(row.task_id)}: {board_path} does not list it")
+        if row.probs and "correct" not in row.model_fields_set:
+            raise line.error("not a results row: it does not say whether the answer is `correct`")
         if row.attempted:
-            right[row.task_id] = bool(row.correct)
+            right[row.task_id] = row.correct is True
     left_out = dict.fromkeys(exclude, "excluded as asked")
     for name, system in board.systems.items():
         if missing := sum(system.code(each) == _NOT_ATTEMPTED for each in right):

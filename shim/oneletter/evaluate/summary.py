@@ -82,6 +82,8 @@ class Cost:
     input_tokens: Spread | None
     computed_tokens: Spread | None
     output_tokens: Spread | None
+    reads: Spread | None
+    reasoning: dict[str, int]  # how many thoughts ended in each way
     hit_cap: int
     concurrency: int | None
 
@@ -92,6 +94,8 @@ class Cost:
             Spread.of(item.input_tokens for item in items),
             Spread.of(item.computed_tokens for item in items),
             Spread.of(item.output_tokens for item in items),
+            Spread.of(item.reads for item in items),
+            dict(sorted(Counter(item.reasoning for item in items if item.reasoning).items())),
             sum(bool(item.hit_cap) for item in items),
             max((item.concurrency for item in items if item.concurrency), default=None),
         )

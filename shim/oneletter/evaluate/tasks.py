@@ -157,3 +157,8 @@ def read_tasks(paths: Sequence[Path]) -> list[Task]:
     if not tasks:
         raise UsageError("--tasks names no file")
     return tasks
+
+
+def tasks_by_id(values: Sequence[str]) -> dict[str, Task] | None:
+    """The items that an optional `--tasks` names."""
+    return {task.id: task for task in read_tasks(task_paths(values))} if values else None

@@ -1,0 +1,37 @@
+"""Tokens generated per decision, answers cut off, accuracy and latency, from recorded rows."""
+
+import argparse
+import runpy
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+
+try:
+    from oneletter.evaluate.blocks import as_markdown
+    from oneletter.evaluate.items import load_run
+    from oneletter.evaluate.recorded import tokens_table, with_cap
+    from oneletter.evaluate.tasks import tasks_by_id
+    from oneletter.wire.errors import UsageError
+except ModuleNotFoundError:
+    runpy.run_path(str(HERE.parent / "scripts/environment.py"))["enter"]()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path, nargs="*", metavar="RESULTS", help="by default, the runs in runs/")
+    parser.add_argument("--tasks", nargs="+", default=[], metavar="FILES", help="the harness's own rows need these")
+    parser.add_argument("--cap", type=int, default=4096, help="the token cap of rows that do not say if they hit it")
+    arguments = parser.parse_args()
+    ours = {name: HERE / f"runs/{name}.jsonl" for name in ("readout", "written", "reasoned")}
+    paths = {str(path): path for path in arguments.results} or ours
+    try:
+        tasks = tasks_by_id(arguments.tasks)
+        runs = {name: with_cap(load_run(path, tasks), arguments.cap) for name, path in paths.items()}
+    except UsageError as error:
+        sys.exit(error.message)
+    print(as_markdown(tokens_table(runs)))
+
+
+if __name__ == "__main__":
+    main()
