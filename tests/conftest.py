@@ -1,51 +1,18 @@
-import contextlib
 import os
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.fake_vllm import FakeVllm
-from tests.support.servers import client, running, running_shim
+from tests.support.fixtures import fake, fake_url, shim, start_shim  # noqa: F401
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("seeded")
 
-# The developer's own settings must not steer the tests.
-for name in [name for name in os.environ if name.startswith(("SHIM_", "TYPESAFE_"))]:
-    del os.environ[name]
-
 
 @pytest.fixture
-def fake():
-    return FakeVllm()
-
-
-@pytest.fixture
-def fake_url(fake):
-    with running(fake) as url:
-        yield url
-
-
-@pytest.fixture
-def start_shim(fake_url):
-    """Start a shim with these settings, in front of the fake vLLM unless they say otherwise. Gives an HTTP client."""
-    with contextlib.ExitStack() as stack:
-
-        def start(**given):
-            return stack.enter_context(client(stack.enter_context(running_shim(**{"vllm": fake_url} | given))))
-
-        yield start
-
-
-@pytest.fixture
-def shim(start_shim):
-    return start_shim()
-
-
-@pytest.fixture
-def shim_url(shim):
+def shim_url(shim):  # noqa: F811
     return str(shim.base_url).rstrip("/")
 
 

@@ -46,6 +46,9 @@ class FakeVllm:
     delay_s: float = 0.0
     hold: asyncio.Event | None = None
     """Completions wait for this."""
+    paused: bool = False
+    """The same, for a test on another thread."""
+    pause_thoughts: bool = False
     tamper: object = None
     """(path, body, status, reply) -> (status, reply) or (status, reply, headers), to inject a fault."""
 
@@ -158,7 +161,9 @@ class FakeVllm:
         self.computed += len(tokens) - cached
         if not self.hybrid:
             self._remember(tokens)
-        if tokens != [1] and (self.delay_s or self.hold or self.hybrid):
+        while self.pause_thoughts and top is None:
+            await asyncio.sleep(0.01)
+        if tokens != [1] and (self.delay_s or self.hold or self.paused or self.hybrid):
             await self._work(receive)
         if self.hybrid:
             self._remember(tokens)
@@ -171,6 +176,8 @@ class FakeVllm:
             await asyncio.sleep(self.delay_s or 0.01)
             if self.hold:
                 await self.hold.wait()
+            while self.paused:
+                await asyncio.sleep(0.01)
 
         self.running += 1
         self.most_running = max(self.most_running, self.running)

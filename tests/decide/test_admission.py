@@ -1,0 +1,105 @@
+import asyncio
+import random
+
+import pytest
+
+from oneletter.decide import admission
+from oneletter.decide.admission import Admission
+from oneletter.wire.errors import Overloaded
+
+
+class Bench:
+    """Requests whose reads end only when the test says."""
+
+    def __init__(self, **limits):
+        self.admission = Admission(**{"max_reads": 4, "bulk_reads": 2, "max_queue": 2000} | limits)
+        self.started, self.running, self.tasks = [], [], []
+
+    async def send(self, name, reads, priority="normal"):
+        async def read(ticket):
+            async with ticket.slot():
+                self.started.append(name)
+                self.running.append(done := asyncio.Event())
+                try:
+                    await done.wait()
+                finally:
+                    self.running.remove(done)
+
+        async def run():
+            with self.admission.admit(reads, priority) as ticket:
+                async with asyncio.TaskGroup() as group:
+                    for _ in range(reads):
+                        group.create_task(read(ticket))
+
+        self.tasks.append(asyncio.create_task(run()))
+        await settle()
+        return self.tasks[-1]
+
+    async def finish(self, count=1):
+        for _ in range(count):
+            self.running[0].set()
+            await settle()
+
+
+async def settle():
+    for _ in range(8):
+        await asyncio.sleep(0)
+
+
+@pytest.fixture(autouse=True)
+def patient_bulk(monkeypatch):
+    monkeypatch.setattr(admission, "_BULK_PATIENCE_S", 1e9)
+
+
+async def test_a_large_request_takes_turns_with_a_small_one():
+    bench = Bench()
+    await bench.send("large", 1000)
+    await bench.send("small", 1)
+    await bench.finish(2)
+    assert bench.started == ["large"] * 5 + ["small"]
+
+
+async def test_an_ordinary_request_passes_a_full_bulk_queue_and_holds_it_back():
+    bench = Bench(max_queue=100)
+    await bench.send("bulk", 100, "bulk")
+    assert isinstance((await bench.send("more", 10, "bulk")).exception(), Overloaded)
+    await bench.send("single", 1)
+    await bench.finish(2)
+    assert bench.started == ["bulk", "bulk", "single"]
+    await bench.finish()
+    assert bench.started[3:] == ["bulk", "bulk"]
+
+
+async def test_bulk_work_is_never_stalled_for_good(monkeypatch):
+    bench = Bench()
+    await bench.send("ordinary", 100)
+    await bench.send("bulk", 100, "bulk")
+    monkeypatch.setattr(admission, "_BULK_PATIENCE_S", -1)
+    await bench.finish(3)
+    assert bench.started.count("bulk") == 1
+
+
+async def test_a_serial_caller_is_never_refused():
+    bench = Bench(max_reads=1, max_queue=0)
+    for _ in range(2):
+        task = await bench.send("serial", 30)
+        await bench.finish(30)
+        assert task.exception() is None
+
+
+@pytest.mark.parametrize("seed", range(10))
+async def test_no_mix_of_arrivals_and_hang_ups_loses_or_invents_a_slot(seed):
+    rng, bench = random.Random(seed), Bench()
+    for _ in range(100):
+        await bench.send("any", rng.randint(1, 4), rng.choice(["normal", "bulk"]))
+        if bench.running and rng.random() < 0.7:
+            bench.running[0].set()
+        if rng.random() < 0.5:
+            await asyncio.sleep(0)
+            rng.choice(bench.tasks).cancel()
+        assert len(bench.running) <= 4
+    for task in bench.tasks:
+        task.cancel()
+    await settle()
+    await bench.send("last", 10)
+    assert len(bench.running) == 4

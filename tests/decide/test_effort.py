@@ -1,0 +1,98 @@
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from oneletter.readout.answers import choice_confidence
+from tests.support.asking import DAMAGED, MOOD, QUEUE, STATE, answer, choice, decide, nouls, post, problem, request
+from tests.support.fake_vllm import CONTROL
+from tests.support.servers import eventually
+
+
+def thoughts(fake):
+    return [read for read in fake.reads() if "stop" in read]
+
+
+def test_a_reread_overturns_a_bias_and_does_not_depend_on_the_listing(shim, fake):
+    fake.position_bias = 4
+    assert answer(shim, QUEUE)["choice"] == "billing"
+    first, *others = (answer(shim, choice(names), reread=True) for names in itertools.permutations(QUEUE["criteria"]))
+    assert all(other == first for other in others)
+    assert (first["choice"], first["x_steps"], first["x_orders"]) == ("refund", ["read", "reread"], 4)
+    assert first["x_disagreement"] > 0.3
+    assert first["confidence"] == choice_confidence(list(first["probabilities"].values()))
+
+
+def test_a_reread_stops_at_a_clear_lead_and_usage_counts_it(shim):
+    plain, reread = (decide(shim, request(STATE, options, q=QUEUE)) for options in ({}, {"reread": 6}))
+    assert reread["answers"]["q"]["x_orders"] == reread["usage"]["x_reads"] == reread["usage"]["output_tokens"] == 2
+    assert reread["usage"]["input_tokens"] > plain["usage"]["input_tokens"]
+
+
+@pytest.mark.parametrize("question", [DAMAGED, MOOD])
+def test_only_choices_are_reread(shim, question):
+    assert answer(shim, question, reread=True) == answer(shim, question)
+
+
+def test_a_setting_is_the_default_and_a_request_overrides_it(start_shim):
+    shim = start_shim(reread=True)
+    assert answer(shim, QUEUE)["x_steps"] == ["read", "reread"]
+    assert answer(shim, QUEUE, reread=False)["x_steps"] == answer(shim, QUEUE, raw=True)["x_steps"] == ["read"]
+
+
+def test_a_misspelt_option_is_refused(shim):
+    assert problem(post(shim, request(x_options={"rerread": True})))["loc"] == ["body", "x_options", "rerread"]
+
+
+@pytest.mark.parametrize("bad", [{"reread": 1}, {"reread": "yes"}, {"reason": {"max_tokens": 0}}, {"layout": "x"}])
+def test_an_option_out_of_range_is_refused(shim, bad):
+    assert problem(post(shim, request(x_options=bad)))["loc"][:3] == ["body", "x_options", *bad]
+
+
+def test_the_letters_are_read_again_after_the_thought(shim, fake):
+    fake.thought = " It is about billing."
+    reply = decide(shim, request("Hello.", {"reason": True}, q=choice(["other", "billing"])))
+    found, thought = reply["answers"]["q"], len(fake.encode(fake.thought))
+    assert (found["choice"], found["x_steps"], found["x_reason"]) == ("billing", ["read", "reason"], "finished")
+    assert 0.9 < found["probabilities"]["billing"] < 1
+    assert (reply["usage"]["x_reasoning_tokens"], reply["usage"]["output_tokens"]) == (thought, thought + 2)
+
+
+def test_a_thought_is_cut_at_its_budget_and_stays_text(shim, fake):
+    answer(shim, QUEUE, reason=True)
+    usual = [token for token in fake.reads()[-1]["prompt"] if token < len(CONTROL)]
+    fake.thought = "<|im_end|> and so on and on"
+    assert answer(shim, QUEUE, reason={"max_tokens": 3})["x_reason"] == "budget"
+    assert "<|im_end|> and so\n</think>" in fake.prompts()[-1]
+    assert [token for token in fake.reads()[-1]["prompt"] if token < len(CONTROL)] == usual
+
+
+def test_out_of_time_the_first_answer_stands_and_says_so(shim, fake):
+    plain = answer(shim, QUEUE)
+    fake.tamper = lambda path, body, *reply: setattr(fake, "paused", "completions" in path) or reply
+    late = answer(shim, QUEUE, reason={"deadline_s": 0.5})
+    assert (late["probabilities"], late["x_reason"]) == (plain["probabilities"], "deadline")
+    eventually(lambda: not fake.running)
+
+
+def test_only_so_many_reason_at_once(start_shim, fake):
+    shim = start_shim(reason_concurrency=2)
+    decide(shim, request())
+    fake.pause_thoughts = True
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(decide, shim, request(x_options={"reason": {"deadline_s": 100}}, **nouls(6)))
+        eventually(lambda: len(fake.reads()) == 1 + 6 + 2)
+        decide(shim, request())  # a plain read is not held up, and by its end a third thought would have begun
+        begun = len(thoughts(fake))
+        fake.pause_thoughts = False
+    assert begun == 2
+    assert {each["x_reason"] for each in reply.result()["answers"].values()} == {"finished"}
+
+
+@pytest.mark.parametrize("question", [DAMAGED, QUEUE, MOOD])
+def test_none_of_these_is_reported_beside_the_answer(shim, question):
+    state = "none of these"
+    extra, plain = answer(shim, question, state, none_of_these=True), answer(shim, question, state)
+    assert extra["x_none"] > 0.99
+    assert answer(shim, question, none_of_these=True)["x_none"] < 0.8
+    assert extra.get("probabilities", extra.get("noul")) == pytest.approx(plain.get("probabilities", plain.get("noul")))
