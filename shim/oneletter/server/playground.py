@@ -1,3 +1,0 @@
-from starlette.routing import Route
-
-ROUTES: list[Route] = []
