@@ -1,10 +1,11 @@
 """A decider that applies a profile's corrections and policies, and gates answers: act, confirm or escalate."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from oneletter.decide.correction import Correction
 from oneletter.decide.decider import Decider
-from oneletter.decide.profile import LADDER, Calibrated, Profile, Stage, question_digest, set_digest
+from oneletter.decide.profile import LADDER, Calibrated, Profile, Stage, question_digest
 from oneletter.readout.answers import build_answer
 from oneletter.wire.errors import ProfileMismatch
 from oneletter.wire.reply import Answer, Card, Gate, Inspection, Reply, Step, Usage
@@ -52,6 +53,7 @@ class _Climb:
 
     question: Question
     policy: Calibrated
+    sent_as: str
     ahead: list[Stage]
     steps: list[Step] = field(default_factory=list)
     answer: Answer | None = None
@@ -127,38 +129,44 @@ class Gated:
         """The questions that can be answered just as they were in calibration."""
         if request.images or request.assets:
             return {}
-        climbs = {
-            name: _Climb(question, policy, list(policy.stages))
-            for name, question in request.questions.items()
-            if (policy := self._policies.get(question_digest(question))) and not _overridden(policy, request.x_options)
-        }
-        if profile.joint not in (None, set_digest(climb.question for climb in climbs.values())):
-            return {}
-        return {} if profile.joint and len(climbs) < len(request.questions) else climbs
+        climbs = {}
+        for name, question in request.questions.items():
+            policy = self._policies.get(question_digest(question))
+            if policy is None or _overridden(policy, request.x_options):
+                continue
+            sent_as = policy.id if profile.relayed else name
+            if (
+                sent_as == name or question.instructions
+            ):  # with no instructions, the id may be all the question there is
+                climbs[name] = _Climb(question, policy, sent_as, list(policy.stages))
+        if not profile.joint:
+            return climbs
+        names = {climb.policy.digest: name for name, climb in climbs.items()}
+        if len(names) == len(request.questions) == len(self._policies):
+            return {names[known]: climbs[names[known]] for known in self._policies}  # in calibration's order
+        return {}
 
     async def _follow(self, profile: Profile, request: Request) -> Reply:
         climbs = self._climbs(profile, request)
         answers: dict[str, Answer] = {}
         replies: list[Reply] = []
-        if usual := [name for name in request.questions if name not in climbs]:
+        if usual := {name: question for name, question in request.questions.items() if name not in climbs}:
             replies.append(await self._ask(profile, request, usual, request.x_options))
-            for name in usual:
-                question = request.questions[name]
+            for name, question in usual.items():
                 tempered = Correction(temperature=profile.temperatures.get(question.type, 1.0))
                 answer = _corrected(question, replies[-1].answers[name], tempered)
                 answers[name] = answer.model_copy(update={"x_certified": False, "x_gate": None, "x_bound": None})
         for step in LADDER:
-            for options, names in _waiting(climbs, step).items():
+            for options, group in _waiting(climbs.values(), step).items():
                 asked = options.model_copy(update={"priority": request.x_options.priority})
-                replies.append(await self._ask(profile, request, names, asked))
-                for name in names:
-                    climbs[name].take(replies[-1].answers[name])
+                replies.append(await self._ask(profile, request, {c.sent_as: c.question for c in group}, asked))
+                for climb in group:
+                    climb.take(replies[-1].answers[climb.sent_as])
         answers |= {name: climb.gated() for name, climb in climbs.items()}
         usage = sum((reply.usage for reply in replies), Usage())
         return replies[0].model_copy(update={"answers": {n: answers[n] for n in request.questions}, "usage": usage})
 
-    async def _ask(self, profile: Profile, request: Request, names: list[str], options: Options) -> Reply:
-        questions = {name: request.questions[name] for name in names}
+    async def _ask(self, profile: Profile, request: Request, questions: dict[str, Question], options: Options) -> Reply:
         reply = await self._inner.decide(request.model_copy(update={"questions": questions, "x_options": options}))
         # The engine can be restarted with another model while we run.
         fingerprint = reply.x_fingerprint or (await self._inner.describe(request.model)).fingerprint
@@ -166,12 +174,12 @@ class Gated:
         return reply
 
 
-def _waiting(climbs: dict[str, _Climb], step: Step) -> dict[Options, list[str]]:
+def _waiting(climbs: Iterable[_Climb], step: Step) -> dict[Options, list[_Climb]]:
     """The questions whose next stage is `step`, grouped so that each group is one request."""
-    groups: dict[Options, list[str]] = {}
-    for name, climb in climbs.items():
+    groups: dict[Options, list[_Climb]] = {}
+    for climb in climbs:
         if climb.ahead and climb.ahead[0].step == step:
-            groups.setdefault(climb.ahead[0].options, []).append(name)
+            groups.setdefault(climb.ahead[0].options, []).append(climb)
     return groups
 
 

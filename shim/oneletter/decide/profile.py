@@ -3,7 +3,6 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, Self
 
@@ -34,10 +33,6 @@ def question_digest(question: Question) -> str:
     return digest(question.model_dump(include={"type", "instructions", "criteria"}))
 
 
-def set_digest(questions: Iterable[Question]) -> str:
-    return digest([question_digest(question) for question in questions])
-
-
 class _Part(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -63,7 +58,7 @@ class Certificate(_Part):
 class Calibrated(_Part):
     """The policy for one question."""
 
-    id: str = Field(description="For people to read: a question is recognised by `digest` alone.")
+    id: str = Field(description="A question is recognised by `digest`. A relayed model is asked it under this id.")
     digest: str
     outcomes: tuple[str, ...] = Field(min_length=1)
     confirm: Probability
@@ -85,9 +80,16 @@ class Profile(_Part):
     version: Literal[1] = 1
     model: str
     fingerprint: str
-    joint: str | None = Field(default=None, description="For a model that answers questions jointly: their digest.")
+    relayed: bool = Field(default=False, description="Another server writes the prompt, and may put ids in it.")
+    joint: bool = Field(default=False, description="An answer depends on the other questions of its request.")
     temperatures: dict[QuestionType, Temperature] = {}
     questions: tuple[Calibrated, ...] = ()
+
+    @model_validator(mode="after")
+    def _distinct(self) -> Self:
+        if any(len({getattr(each, key) for each in self.questions}) < len(self.questions) for key in ("id", "digest")):
+            raise ValueError("a question is listed twice")
+        return self
 
     @property
     def hash(self) -> str:

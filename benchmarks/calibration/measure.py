@@ -1,0 +1,117 @@
+"""Ask a model about the public rows, and record what it said: ids, labels and numbers, with no text.
+
+    python -m benchmarks.calibration.measure ACTION SET --data DATA --folder FOLDER --rows N ...
+
+read    reads the first N rows with --step, as `oneletter calibrate` does, into FOLDER/SET.reads.jsonl; it resumes
+table   writes the first N rows as FOLDER/SET.csv, with FOLDER/SET.questions.json, for `oneletter calibrate`
+record  turns FOLDER/SET.reads.jsonl into runs/SET.jsonl.gz
+unseen  sends the rows after the first N to a server that has a profile, into runs/SET-unseen.jsonl; it resumes
+"""
+
+import argparse
+import asyncio
+import csv
+import gzip
+import json
+from collections.abc import Sequence
+from contextlib import aclosing
+from pathlib import Path
+
+from benchmarks.calibration.recorded import RECORDED
+from benchmarks.calibration.sets import NAMES, example, rows_of
+from oneletter.decide.profile import LADDER
+from oneletter.decide.remote import Remote
+from oneletter.evaluate.calibration.journal import open_journal
+from oneletter.evaluate.calibration.reading import Effort, askings, identify, missing, read_all
+from oneletter.readout.answers import top_outcome
+from oneletter.wire.reply import Step
+from oneletter.wire.request import Request, parse_request
+from rescore.samples import Item
+
+TIMEOUT_S = 1800
+
+
+def _request(item: Item) -> Request:
+    return parse_request({"state": item.state, "questions": {"label": item.question}})
+
+
+def _line(value: object) -> str:
+    return json.dumps(value, separators=(",", ":")) + "\n"
+
+
+async def read(items: Sequence[Item], step: Step, reads: Path, endpoint: str) -> None:
+    async with aclosing(Remote(endpoint, timeout_s=TIMEOUT_S)) as server:
+        source = await identify(server, None)
+        asked = askings("label", _request(items[0]).questions, Effort([step]), source)
+        with open_journal(reads) as journal:
+            journal.switch(source)
+            work = missing({"label": list(map(example, items))}, {"label": asked}, journal)
+            await read_all(server, work, journal, concurrency=2, on_progress=lambda *_: None)
+
+
+def table(items: Sequence[Item], path: Path) -> None:
+    path.with_suffix(".questions.json").write_text(_line({"label": items[0].question}), encoding="utf-8")
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([("text", "label"), *((item.state, item.expected) for item in items)])
+
+
+def record(items: Sequence[Item], reads: Path, out: Path) -> None:
+    """`place` is where `oneletter calibrate` would put a row, and so decides the half that it falls in."""
+    questions = _request(items[0]).questions
+    places = {item.id: place for place, item in enumerate(sorted(items, key=lambda item: example(item).likeness))}
+    with open_journal(reads) as journal:
+        assert journal.source is not None
+        asked = askings("label", questions, Effort(LADDER), journal.source)
+        lines = [_line(journal.source.model_dump(exclude_defaults=True) | {"outcomes": questions["label"].outcomes})]
+        for item in items:
+            steps = {
+                step: {"tokens": found.tokens, "logprobs": [round(each, 3) for each in found.logprobs]}
+                for step, asking in asked.items()
+                if (found := journal.reads.get((example(item).key, asking.key))) and found.logprobs
+            }
+            if steps:
+                lines.append(_line({"id": item.id, "place": places[item.id], "label": str(item.expected), **steps}))
+    out.write_bytes(gzip.compress("".join(lines).encode(), mtime=0))
+
+
+async def unseen(items: Sequence[Item], out: Path, endpoint: str) -> None:
+    done = {json.loads(line)["id"] for line in out.read_bytes().splitlines()} if out.exists() else set()
+    waiting = (item for item in items if item.id not in done)
+
+    async def work(server: Remote) -> None:
+        for item in waiting:
+            reply = await server.decide(_request(item))
+            answer = reply.answers["label"]
+            row = {"id": item.id, "label": str(item.expected), "answer": top_outcome(answer.probabilities)}
+            marks = answer.model_dump(include={"x_gate", "x_certified", "x_bound", "x_steps"})
+            with out.open("a", encoding="utf-8") as file:
+                file.write(_line(row | marks | {"tokens": reply.usage.x_computed_tokens}))
+
+    async with aclosing(Remote(endpoint, timeout_s=TIMEOUT_S)) as server:
+        await asyncio.gather(work(server), work(server))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("action", choices=["read", "table", "record", "unseen"])
+    parser.add_argument("set", choices=NAMES)
+    parser.add_argument("--data", type=Path, required=True, help="the folder that holds the public data sets")
+    parser.add_argument("--folder", type=Path, default=Path(), help="for files that hold the rows' text or hashes")
+    parser.add_argument("--rows", type=int)
+    parser.add_argument("--step", choices=LADDER, default="read")
+    parser.add_argument("--endpoint", default="http://127.0.0.1:8009")
+    given = parser.parse_args()
+    items, reads = rows_of(given.set, given.data), given.folder / f"{given.set}.reads.jsonl"
+    match given.action:
+        case "read":
+            asyncio.run(read(items[: given.rows], given.step, reads, given.endpoint))
+        case "table":
+            table(items[: given.rows], given.folder / f"{given.set}.csv")
+        case "record":
+            record(items[: given.rows], reads, RECORDED / f"{given.set}.jsonl.gz")
+        case "unseen":
+            asyncio.run(unseen(items[given.rows :], RECORDED / f"{given.set}-unseen.jsonl", given.endpoint))
+
+
+if __name__ == "__main__":
+    main()
