@@ -1,15 +1,27 @@
 """Putting a Decider together from the settings."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
+from pathlib import Path
 
+from pydantic import SecretStr
+
+from oneletter.decide.backends import Backend, load_backends
 from oneletter.decide.decider import Decider
 from oneletter.decide.gated import Gated
 from oneletter.decide.profile import load_profile
 from oneletter.decide.readout import Readout
+from oneletter.decide.relays.clef import Clef
+from oneletter.decide.relays.jev import Jev
+from oneletter.decide.relays.relay import Relay
+from oneletter.decide.relays.systemone import SystemOne
+from oneletter.decide.router import Named, Router
 from oneletter.engines.embedded.engine import EmbeddedEngine
 from oneletter.engines.vllm.engine import VllmEngine
 from oneletter.settings import Settings
+from oneletter.wire.errors import OneletterError, ProfileMismatch, UsageError
+
+_PEERS = {"systemone": SystemOne, "clef": Clef, "decide": Jev}
 
 
 async def build_readout(settings: Settings) -> Readout:
@@ -20,9 +32,43 @@ async def build_readout(settings: Settings) -> Readout:
 
 @asynccontextmanager
 async def open_decider(settings: Settings) -> AsyncIterator[Decider]:
-    profile = load_profile(settings.profile) if settings.profile else None
-    decider = Gated(await build_readout(settings), profile)
-    try:
-        yield decider
-    finally:
-        await decider.aclose()
+    if settings.backends is None:
+        profile = load_profile(settings.profile) if settings.profile else None
+        async with aclosing(Gated(await build_readout(settings), profile)) as decider:
+            yield decider
+        return
+    router, profiled = await _route(settings, settings.backends)
+    async with aclosing(router):
+        for name in profiled:
+            try:
+                await router.describe(name)
+            except OneletterError as error:  # a back end that is down may yet come up, and is checked then
+                if isinstance(error, ProfileMismatch):
+                    raise
+        yield router
+
+
+async def _route(settings: Settings, path: Path) -> tuple[Router, list[str]]:
+    """The router, and the names of its models that have a profile. Each model has gates of its own."""
+    backends = load_backends(path)
+    if settings.vllm and settings.model in backends:
+        raise UsageError(f"{settings.model} names both the model of --vllm and one in {path}; drop or rename one")
+    if not settings.vllm and settings.model not in (None, *backends):
+        raise UsageError(f"{path} has no model {settings.model}; --model may be {', '.join(backends)}")
+    default = None if settings.vllm else settings.model or next(iter(backends))
+    profiles = {name: load_profile(backend.profile) for name, backend in backends.items() if backend.profile}
+    given = load_profile(settings.profile) if settings.profile else None
+    if given and (owner := given.model if given.model in backends else default):
+        if owner in profiles:
+            raise UsageError(f"{owner} has a profile in {path} and another from --profile; keep one")
+        profiles[owner], given = given, None
+    named = {name: Gated(Named(name, _open(each, settings)), profiles.get(name)) for name, each in backends.items()}
+    return Router(named[default] if default else Gated(await build_readout(settings), given), named), list(profiles)
+
+
+def _open(backend: Backend, settings: Settings) -> Decider:
+    if backend.kind != "readout":
+        return Relay(_PEERS[backend.kind](backend, settings), settings)
+    key = backend.key()  # never SHIM_VLLM_API_KEY, which belongs to another server
+    own = settings.model_copy(update={"model": backend.model, "vllm_api_key": SecretStr(key) if key else None})
+    return Readout(VllmEngine(backend.url, own), own)

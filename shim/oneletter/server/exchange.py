@@ -20,6 +20,7 @@ from oneletter.decide.decider import Decider
 from oneletter.server.body import read_json
 from oneletter.server.guard import check_caller
 from oneletter.server.metrics import Metrics
+from oneletter.server.record import record
 from oneletter.settings import Settings, reveal
 from oneletter.wire.errors import ContextOverflow, InvalidRequest, OneletterError
 from oneletter.wire.reply import Reply
@@ -49,6 +50,8 @@ class Call:
     async def decide(self, request: Request) -> Reply:
         reply = await self.service.decider.decide(request)
         self.service.metrics.count_reply(reply)
+        if path := self.service.settings.record:
+            await asyncio.to_thread(record, path, self.id, self.http.scope["path"], request, reply)
         return reply
 
 
@@ -57,10 +60,11 @@ def json_response(body: object, status: int = 200) -> Response:
 
 
 def typesafe_error(error: OneletterError, settings: Settings) -> Response:
-    if isinstance(error, ContextOverflow) and settings.overflow_status == 400:
-        return json_response({"detail": {"error_type": error.kind, "message": error.problems[0].msg}}, 400)
     if not isinstance(error, InvalidRequest):
         return json_response({"detail": {"error_type": error.kind, "message": error.message}}, error.status)
+    # By type and not by class, since a relayed server may report an overflow without its counts.
+    if (first := error.problems[0]).type == ContextOverflow.kind and settings.overflow_status == 400:
+        return json_response({"detail": {"error_type": first.type, "message": first.msg}}, 400)
     counts = {"ctx": {"tokens": error.count, "limit": error.limit}} if isinstance(error, ContextOverflow) else {}
     detail = [{"loc": ["body", *each.loc], "msg": each.msg, "type": each.type, **counts} for each in error.problems]
     return json_response({"detail": detail}, error.status)

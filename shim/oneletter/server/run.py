@@ -21,6 +21,7 @@ import uvicorn
 from oneletter.decide.assemble import open_decider
 from oneletter.server.app import create_app
 from oneletter.server.metrics import SHARED_FOLDER_VARIABLE
+from oneletter.server.record import prepare_log
 from oneletter.settings import Settings
 from oneletter.wire.errors import OneletterError, ProfileMismatch, SetupError, UsageError
 
@@ -36,6 +37,8 @@ def serve(settings: Settings) -> None:
         raise UsageError(f"anyone who can reach {settings.host} could use it; set SHIM_API_KEY, or pass --allow-open")
     if settings.workers > 1 and not (settings.vllm or settings.backends):
         raise UsageError("each worker would load its own copy of the embedded model; use --workers with --vllm")
+    if settings.record:
+        prepare_log(settings.record)
     with _bind(settings.host, settings.port) as listener:  # first, so that a busy port is found before a long download
         if settings.workers == 1:
             _work(settings, listener, announce=True)

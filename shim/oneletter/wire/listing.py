@@ -30,9 +30,9 @@ class Listing(BaseModel):
 
 
 def list_models(card: Card) -> Listing:
-    described = dict.fromkeys(ALIASES, f"Another name for {card.model}")
+    described = {card.model: f"The default model, on {card.engine}"}
     described |= dict.fromkeys(card.other_models, "A further back end of this server")
-    described = {card.model: f"The default model, on {card.engine}"} | described
+    described |= {alias: f"Another name for {card.model}" for alias in ALIASES if alias not in described}
     return Listing(
         models=[TypeSafeModel(name=name, description=text) for name, text in described.items()],
         data=[OpenAIModel(id=name) for name in described],

@@ -1,0 +1,91 @@
+"""Clef on vLLM, which cuts a state that does not fit and answers all the same. So we count first.
+
+Clef's prompt is the state's tokens plus others that depend on the questions alone. vLLM's tokenizer gives the first
+number, and the same questions about an empty state give the second, whatever the layout of the prompt.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+
+from oneletter.decide.backends import Backend
+from oneletter.decide.profile import digest
+from oneletter.decide.relays.link import Link, broken
+from oneletter.decide.relays.peer import Relayed, Served, find_listed
+from oneletter.decide.relays.systemone import Spelled, exchange, spell
+from oneletter.decide.relays.text import plain
+from oneletter.decide.tokenizer import PlainTokenizer
+from oneletter.engines.engine import ModelInfo
+from oneletter.engines.vllm.model import VllmModel
+from oneletter.settings import Settings
+from oneletter.wire.errors import ContextOverflow, SetupError
+from oneletter.wire.reply import Limits, Usage
+from oneletter.wire.request import Question, Text
+
+CONTEXT = 16384  # where vLLM cuts Clef Flash, however high --max-model-len is
+_MAX_QUESTIONS, _MAX_OUTCOMES = 64, 26
+# More bytes than the prompt's own words take, for the request, for a question and for an option.
+_AROUND_REQUEST, _AROUND_QUESTION, _AROUND_OPTION = 400, 100, 110
+_REMEMBERED = 1000
+
+
+def most_around(questions: Sequence[Question]) -> int:
+    """A bound on the tokens of a prompt, other than those of its state."""
+    own = len(json.dumps(spell(questions), ensure_ascii=False).encode())
+    return _AROUND_REQUEST + own + sum(_AROUND_QUESTION + _AROUND_OPTION * len(each.outcomes) for each in questions)
+
+
+class Clef:
+    def __init__(self, backend: Backend, settings: Settings) -> None:
+        self._backend = backend
+        self._overheads: dict[str, int] = {}
+        self.link = Link(backend, settings.timeout)
+
+    async def identify(self) -> Served:
+        listed = await find_listed(self.link, self._backend.model)
+        if listed.name is None or listed.context is None:
+            raise SetupError(f"{self.link.http.url} is not a vLLM; check its url, or set its kind to systemone")
+        context = min(listed.context, CONTEXT)
+        limits = Limits(context_tokens=context, questions=_MAX_QUESTIONS, options=_MAX_OUTCOMES, levels=10)
+        identity = {"name": listed.name, "root": listed.root, "stated": self._backend.revision}
+        return Served(listed.name, "clef", identity, limits, joint=True)
+
+    def objection(self, question: Question) -> str | None:
+        return None
+
+    async def ask(self, served: Served, state: Text, questions: Sequence[Question]) -> tuple[list[Relayed], Usage]:
+        assert served.limits.context_tokens
+        limit = served.limits.context_tokens - 1  # a prompt of the full length cannot be told from one that was cut
+        if not isinstance(state, str):  # as vLLM would write it for this model
+            state = json.dumps(state, ensure_ascii=False, separators=(",", ":"), sort_keys=True)
+        text, spelled = plain(state), spell(questions)
+        around = most_around(questions)
+        if len(text.encode()) + around > limit:  # a token is a byte at least, so most requests need no count
+            count = await self._count(served, text, limit)
+            if count > limit:
+                raise ContextOverflow(("state",), count, limit, exact=False)
+            if count + around > limit and (total := count + await self._overhead(served, spelled)) > limit:
+                raise ContextOverflow(("state",), total, limit)
+        relayed, usage = await self._exchange(served, text, spelled)
+        if usage.input_tokens > limit:
+            raise ContextOverflow(("state",), usage.input_tokens, limit, exact=False)
+        return [replace(each, label_mass=None) for each in relayed], usage  # a head has no labels; vLLM writes 1
+
+    async def _exchange(self, served: Served, state: str, questions: Spelled) -> tuple[list[Relayed], Usage]:
+        relayed, usage = await exchange(self.link, served, state, questions)
+        if not usage.input_tokens:
+            raise broken("it does not say how many tokens were read, so the state may have been cut")
+        return relayed, usage
+
+    async def _count(self, served: Served, text: str, limit: int) -> int:
+        info = ModelInfo(str(served.name), str(served.name), "vllm", limit + 1, max_ids=0)
+        return len(await PlainTokenizer(VllmModel(self.link.http, info, on_doubt=lambda: None)).encode(text))
+
+    async def _overhead(self, served: Served, questions: Spelled) -> int:
+        key = digest([served.identity, questions])
+        if key not in self._overheads:
+            _, usage = await self._exchange(served, "", questions)
+            if len(self._overheads) >= _REMEMBERED:
+                self._overheads.clear()
+            self._overheads[key] = usage.input_tokens
+        return self._overheads[key]

@@ -1,0 +1,117 @@
+"""The Decider that asks another server. Only its probabilities are kept: the rest of an answer is built here."""
+
+import time
+from functools import partial
+
+from oneletter.decide.admission import Admission, Ticket
+from oneletter.decide.profile import digest
+from oneletter.decide.relays.peer import Peer, Relayed, Served
+from oneletter.readout.answers import build_answer
+from oneletter.settings import Settings
+from oneletter.tasks import Shared, all_of
+from oneletter.wire.errors import InvalidRequest, OneletterError
+from oneletter.wire.reply import Card, Extras, Inspection, Limits, Reply, Usage
+from oneletter.wire.request import MAX_QUESTIONS, Request, Score
+
+_TRUST_S = 1.0  # how long a look at the server is good for
+_SPELLING = 1  # part of the fingerprint: raise it with any change to what a server is sent for the same request
+
+
+class Relay:
+    def __init__(self, peer: Peer, settings: Settings) -> None:
+        self._peer = peer
+        self._max_options = settings.max_options
+        self._admission = Admission(settings.max_reads, settings.bulk_reads, settings.max_queue)
+        self._look = Shared(self._identify)
+        self._known: tuple[Served, Card] | None = None
+        self._trusted_until = 0.0
+
+    async def decide(self, request: Request) -> Reply:
+        _check_request(request)
+        with self._admission.admit(len(request.questions), request.x_options.priority) as ticket:
+            served, card = await self._current()
+            self._check_questions(request, card.limits)
+            # Servers refuse a question with one outcome, and its answer is known.
+            names = [name for name, question in request.questions.items() if len(question.outcomes) > 1]
+            size = served.limits.questions
+            groups = [names[start : start + size] for start in range(0, len(names), size)]
+            calls = await all_of([partial(self._ask, served, request, group, ticket) for group in groups])
+        found = dict(zip(names, (each for relayed, _ in calls for each in relayed), strict=True))
+        answers = {}
+        for name, question in request.questions.items():
+            relayed = found.get(name, Relayed([1.0]))
+            extras = Extras(x_steps=["read"], x_label_mass=relayed.label_mass)
+            answers[name] = build_answer(question, relayed.probabilities, extras)
+        usage = sum((usage for _, usage in calls), Usage())
+        return Reply(model=card.model, answers=answers, usage=usage, x_fingerprint=card.fingerprint)
+
+    async def inspect(self, request: Request) -> Inspection:
+        message = "This model's own server builds its prompt, so there is none to inspect here"
+        raise InvalidRequest.at(("model",), message, "not_inspectable")
+
+    async def describe(self, model: str | None = None) -> Card:
+        return (await self._current())[1]
+
+    async def aclose(self) -> None:
+        await self._look.aclose()
+        await self._peer.link.http.aclose()
+
+    async def _current(self) -> tuple[Served, Card]:
+        if self._known and time.monotonic() < self._trusted_until:
+            return self._known
+        return await self._look()
+
+    async def _identify(self) -> tuple[Served, Card]:
+        served = await self._peer.identify()
+        limits = {
+            "options": min(served.limits.options, self._max_options),
+            "questions": served.limits.questions if served.joint else MAX_QUESTIONS,
+        }
+        card = Card(
+            model=served.name or served.engine,
+            fingerprint=digest([_SPELLING, served.engine, served.joint, served.identity])[:16],
+            limits=served.limits.model_copy(update=limits),
+            engine=served.engine,
+            read="relayed",
+            joint=served.joint,
+        )
+        self._known, self._trusted_until = (served, card), time.monotonic() + _TRUST_S
+        return self._known
+
+    async def _ask(
+        self, served: Served, request: Request, names: list[str], ticket: Ticket
+    ) -> tuple[list[Relayed], Usage]:
+        async with ticket.slot():
+            try:
+                return await self._peer.ask(served, request.state, [request.questions[name] for name in names])
+            except OneletterError as error:
+                if error.status >= 500:  # it may come back with another model
+                    self._trusted_until = 0
+                raise
+
+    def _check_questions(self, request: Request, limits: Limits) -> None:
+        if len(request.questions) > limits.questions:
+            message = f"This model answers a request's questions jointly, and takes {limits.questions} at most"
+            raise InvalidRequest.at(("questions",), message, "too_long")
+        for name, question in request.questions.items():
+            loc, count = ("questions", name, question.type, "criteria"), len(question.outcomes)
+            if count > 1 and (objection := self._peer.objection(question)):
+                raise InvalidRequest.at(loc, objection)
+            what, most = ("levels", limits.levels) if isinstance(question, Score) else ("options", limits.options)
+            if count > most and question.type != "noul":
+                raise InvalidRequest.at(loc, f"{count} {what}: this model takes {most}", "too_long")
+
+
+def _check_request(request: Request) -> None:
+    if request.assets or request.images:
+        raise InvalidRequest.at(("assets" if request.assets else "images",), "A relayed model is sent text only")
+    options = request.x_options
+    steps = {
+        "layout": options.layout == "options-first",
+        "reread": options.reread,
+        "reason": options.reason,
+        "none_of_these": options.none_of_these,
+    }
+    for name, asked in steps.items():
+        if asked:
+            raise InvalidRequest.at(("x_options", name), "This model's own server builds its prompt; leave this out")

@@ -1,0 +1,120 @@
+"""Another server's /v1/systemone."""
+
+from collections.abc import Sequence
+from urllib.parse import urlencode
+
+from oneletter.decide.backends import Backend
+from oneletter.decide.relays.link import Link, broken
+from oneletter.decide.relays.peer import ROUNDING, Counts, Relayed, Served, Shape, distribution, find_listed
+from oneletter.decide.relays.text import plain
+from oneletter.readout.prompt import question_text
+from oneletter.settings import Settings
+from oneletter.wire.errors import InvalidRequest, SetupError
+from oneletter.wire.reply import Limits, Usage
+from oneletter.wire.request import Choice, Noul, Probability, Question, Text
+
+# The fields of GET /health that llm2jev, local-jev-api and oneletter change along with their answers.
+_TELLING = ("model", "revision", "backend", "temperature", "fingerprint", "settings")
+
+
+class _Answer(Shape):
+    type: str | None = None
+    noul: Probability | None = None
+    choice: str | None = None
+    probabilities: dict[str, Probability] | None = None
+    x_label_mass: Probability | None = None
+
+
+class _Reply(Shape):
+    answers: dict[str, _Answer]
+    usage: Counts | None = None
+    diagnostics: object = None
+
+
+class SystemOne:
+    def __init__(self, backend: Backend, settings: Settings) -> None:
+        self._backend = backend
+        self.link = Link(backend, settings.timeout)
+
+    async def identify(self) -> Served:
+        backend, url = self._backend, self.link.http.url
+        listed = await find_listed(self.link, backend.model)
+        query = f"?{urlencode({'model': backend.model})}" if backend.model else ""
+        health = await self.link.look(f"/health{query}") or {}
+        told = {name: value for name in _TELLING if (value := health.get(name)) is not None}
+        if health.get("ready") is False:
+            raise SetupError(f"{url} is not ready; wait for it to load")
+        if (name := listed.name or told.get("model")) is None:
+            raise SetupError(f"{url} does not say what it serves; check its url, or state its model")
+        is_clef = "clef" in f"{name} {listed.root} {told.get('backend')}".lower()
+        if is_clef and listed.context:
+            raise SetupError(f"{url} is a vLLM with Clef, which cuts long states silently; set its kind to clef")
+        limits = Limits(
+            context_tokens=listed.context,
+            questions=backend.max_questions,
+            options=backend.max_options,
+            levels=backend.max_levels,
+        )
+        identity = {"name": name, "root": listed.root, "stated": backend.revision} | told
+        joint = is_clef or health.get("joint") is True
+        return Served(str(name), "systemone", identity, limits, joint if backend.joint is None else backend.joint)
+
+    def objection(self, question: Question) -> str | None:
+        return None
+
+    async def ask(self, served: Served, state: Text, questions: Sequence[Question]) -> tuple[list[Relayed], Usage]:
+        return await exchange(self.link, served, plain(state), spell(questions))
+
+
+Spelled = dict[str, dict[str, object]]
+
+
+def spell(questions: Sequence[Question]) -> Spelled:
+    """The `questions` to send. Clef shows ids to the model, so the caller's are replaced by ones that say nothing."""
+    return {f"q{number}": _spell(question) for number, question in enumerate(questions, 1)}
+
+
+def _spell(question: Question) -> dict[str, object]:
+    spelled: dict[str, object] = {"type": question.type, "instructions": plain(question_text(question))}
+    if isinstance(question, Noul):
+        sides = {side: plain(text) for side, text in question.criteria or () if text is not None}
+        return spelled | {"criteria": sides} if sides else spelled
+    if not isinstance(question, Choice):
+        return spelled | {"criteria": [plain(level) for level in question.criteria]}
+    options = {plain(name): None if text is None else plain(text) for name, text in question.criteria.items()}
+    if len(options) < len(question.criteria):
+        raise InvalidRequest.at(("questions",), "Two options differ only by an invisible character")
+    return spelled | {"criteria": options}
+
+
+async def exchange(link: Link, served: Served, state: str, questions: Spelled) -> tuple[list[Relayed], Usage]:
+    reply = await link.ask("/v1/systemone", {"model": served.name, "state": state, "questions": questions}, _Reply)
+    if reply.answers.keys() != questions.keys():
+        raise broken("it does not answer exactly the questions that were asked")
+    relayed = [Relayed(_read(each, reply.answers[name]), _mass(reply, name)) for name, each in questions.items()]
+    return relayed, (reply.usage or Counts()).usage()
+
+
+def _read(question: dict[str, object], answer: _Answer) -> list[float]:
+    if answer.type not in (None, question["type"]):
+        raise broken("an answer is not of its question's type")
+    if question["type"] == "noul":
+        if answer.noul is None:
+            raise broken("a yes/no answer has no probability")
+        return [answer.noul, 1 - answer.noul]
+    criteria, named = question["criteria"], answer.probabilities or {}
+    assert isinstance(criteria, dict | list)
+    outcomes = list(criteria) if isinstance(criteria, dict) else list(map(str, range(len(criteria))))
+    if named.keys() != set(outcomes):
+        raise broken("an answer's probabilities are not those of the options that were asked")
+    if answer.choice is not None and named.get(answer.choice, -1) < max(named.values()) - ROUNDING:
+        raise broken("an answer's choice is not its most probable option")
+    return distribution([named[outcome] for outcome in outcomes])
+
+
+def _mass(reply: _Reply, name: str) -> float | None:
+    """As oneletter or vLLM reports it."""
+    mass = reply.answers[name].x_label_mass
+    if isinstance(reply.diagnostics, dict) and isinstance(told := reply.diagnostics.get(name), dict):
+        mass = told.get("label_mass", mass)
+    return min(1.0, mass) if isinstance(mass, float) and 0 <= mass <= 1 + ROUNDING else None

@@ -1,0 +1,85 @@
+"""Several models behind one address: a request's `model` picks the Decider."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import AsyncExitStack, contextmanager
+
+from oneletter.decide.decider import Decider
+from oneletter.wire.errors import InvalidRequest, OneletterError
+from oneletter.wire.reply import Card, Inspection, Reply
+from oneletter.wire.request import Request
+
+# What the SDKs and the code written for hosted services send when their users have chosen nothing.
+_HOSTED = re.compile(r"jev-(latest|preview|\d+\.\d+(\.\d+)?)|gpt-\d.*")
+_IN_THE_FILE = {"SHIM_VLLM_API_KEY": "its key_env", "SHIM_VLLM": "its url", "SHIM_MODEL": "its model"}
+
+
+class Named:
+    """A back end under its name in the file, which is the one that callers can ask for again."""
+
+    def __init__(self, name: str, inner: Decider) -> None:
+        self._name = name
+        self._inner = inner
+
+    async def decide(self, request: Request) -> Reply:
+        with self._blamed():
+            return (await self._inner.decide(request)).model_copy(update={"model": self._name})
+
+    async def inspect(self, request: Request) -> Inspection:
+        with self._blamed():
+            return (await self._inner.inspect(request)).model_copy(update={"model": self._name})
+
+    async def describe(self, model: str | None = None) -> Card:
+        with self._blamed():
+            return (await self._inner.describe()).model_copy(update={"model": self._name})
+
+    async def aclose(self) -> None:
+        await self._inner.aclose()
+
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except OneletterError as error:
+            # Callers who waited for the same look at the server share one error.
+            if not isinstance(error, InvalidRequest) and not error.message.startswith("back end "):
+                error.message = f"back end {self._name}: {error.message}"
+                for setting, field in _IN_THE_FILE.items():
+                    error.message = error.message.replace(setting, field)
+            raise
+
+
+class Router:
+    def __init__(self, default: Decider, named: Mapping[str, Decider]) -> None:
+        """`default` may be one of `named`."""
+        self._default = default
+        self._named = named
+
+    async def decide(self, request: Request) -> Reply:
+        return await (await self._pick(request.model)).decide(request)
+
+    async def inspect(self, request: Request) -> Inspection:
+        return await (await self._pick(request.model)).inspect(request)
+
+    async def describe(self, model: str | None = None) -> Card:
+        picked = await self._pick(model)
+        others = [name for name, decider in self._named.items() if decider is not picked]
+        return (await picked.describe()).model_copy(update={"other_models": others})
+
+    async def aclose(self) -> None:
+        async with AsyncExitStack() as stack:
+            for decider in {self._default, *self._named.values()}:
+                stack.push_async_callback(decider.aclose)
+
+    async def _pick(self, model: str | None) -> Decider:
+        """A mistyped name is refused: another model's answer would pass for the one that was meant."""
+        if model in self._named:
+            return self._named[model]
+        if not model or _HOSTED.fullmatch(model):
+            return self._default
+        names = list(self._named)
+        if self._default not in self._named.values():
+            names.insert(0, (await self._default.describe()).model)
+            if model == names[0]:
+                return self._default
+        raise InvalidRequest.at(("model",), f"No such model here; use {', '.join(names)}", "model_not_found")

@@ -1,0 +1,54 @@
+"""Writing the decision log: private to its owner, and whole up to the last reply even if the server is killed."""
+
+import os
+import stat
+from datetime import UTC, datetime
+from pathlib import Path
+
+from oneletter.wire.errors import SetupError
+from oneletter.wire.record import OPENING, Record
+from oneletter.wire.reply import Reply
+from oneletter.wire.request import Request
+
+
+def prepare_log(path: Path) -> None:
+    """Create the log, or find out that it cannot be kept."""
+    _append(path, b"")
+
+
+def record(path: Path, request_id: str, route: str, request: Request, reply: Reply) -> None:
+    """Call this before replying: a decision that cannot be recorded is not given out."""
+    entry = Record(
+        format="oneletter-decisions",
+        version=1,
+        id=request_id,
+        time=datetime.now(UTC),
+        route=route,
+        request=request,
+        reply=reply,
+    )
+    _append(path, entry.model_dump_json(exclude_none=True).encode() + b"\n")
+
+
+def _append(path: Path, line: bytes) -> None:
+    """One unbuffered write at the end, so workers' lines never mix. Opening anew each time lets the log be moved."""
+    try:
+        with open(path, "a+b", buffering=0, opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            found = os.fstat(file.fileno())
+            if not stat.S_ISREG(found.st_mode) or found.st_uid != os.geteuid():
+                raise _unusable(path, "it is not a plain file that this user owns")
+            if found.st_size:
+                if not OPENING.startswith(os.pread(file.fileno(), len(OPENING), 0).partition(b"\n")[0] or b"\n"):
+                    raise _unusable(path, "it holds something else")
+                if os.pread(file.fileno(), 1, found.st_size - 1) != b"\n":  # a kill cut the last line short
+                    line = b"\n" + line
+            if found.st_mode & 0o077:
+                os.fchmod(file.fileno(), 0o600)
+            if file.write(line) != len(line):
+                raise _unusable(path, "there is no room for it to grow")
+    except OSError as error:
+        raise _unusable(path, str(error.strerror)) from None
+
+
+def _unusable(path: Path, cause: str) -> SetupError:
+    return SetupError(f"cannot keep the decision log in {path} ({cause}); mend that, or choose another --record")
