@@ -6,28 +6,18 @@ from pathlib import Path
 import pytest
 
 from oneletter.deploy import overlay
+from tests.patches.installed import stock_vllm, vllm_python  # noqa: F401
 
 
 @pytest.fixture(scope="session")
-def vllm_python():
-    return os.environ.get("ONELETTER_TEST_VLLM_PYTHON") or pytest.skip("ONELETTER_TEST_VLLM_PYTHON is not set")
-
-
-@pytest.fixture(scope="session")
-def stock_vllm(vllm_python):
-    find = "import importlib.util; print(importlib.util.find_spec('vllm').origin)"
-    return Path(subprocess.check_output([vllm_python, "-c", find], text=True).strip()).parent
-
-
-@pytest.fixture(scope="session")
-def patched_vllm(stock_vllm, tmp_path_factory):
+def patched_vllm(stock_vllm, tmp_path_factory):  # noqa: F811
     folder = tmp_path_factory.mktemp("current")
     overlay.build(overlay.load("current"), folder, source=stock_vllm)
     return folder
 
 
 @pytest.fixture(scope="session")
-def play(vllm_python, stock_vllm, patched_vllm, tmp_path_factory):
+def play(vllm_python, stock_vllm, patched_vllm, tmp_path_factory):  # noqa: F811
     """Plays a scene of scenes.py. One process serves every test, since importing vLLM is slow."""
     folder = tmp_path_factory.mktemp("scenes")
     targets = {file.source: file.target for file in overlay.load("current").files}

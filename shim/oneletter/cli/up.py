@@ -1,6 +1,5 @@
 """`up` and `down`, and the options that choose a recipe."""
 
-import signal
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -52,7 +51,7 @@ def overrides_from(
 def up(
     recipe: Annotated[str, typer.Argument(metavar="RECIPE", help=RECIPE_HELP)],
     model: Annotated[
-        str | None, typer.Option("--model", "--weights", metavar="REPO[@REVISION]|FOLDER", help="Other weights.")
+        str | None, typer.Option(metavar="REPO[@REVISION]|FOLDER", help="Weights in place of the recipe's.")
     ] = None,
     switches: Switches = None,
     overrides: Overrides = None,
@@ -84,11 +83,7 @@ def up(
         render = script.compose_file if compose else script.pod_commands if pod else script.docker_commands
         print(render(plan, selection), end="")
     else:
-        before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-        try:
-            launcher.up(plan)
-        finally:
-            signal.signal(signal.SIGTERM, before)
+        launcher.up(plan)
         stderr.print(f"{plan.recipe.model} is ready; stop it with `oneletter down {plan.site.name}`")
         print(plan.shim_url)
 

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from oneletter.deploy import interrupts
+
 _MARK = "ONELETTER_PID_FILE"  # in the process's environment: a pid alone may since have gone to a stranger
 _GRACE_S = 30
 
@@ -45,7 +47,7 @@ class Background:
 
     def start(self, arguments: Sequence[str], env: Mapping[str, str]) -> None:
         """Run `oneletter ARGUMENTS`."""
-        with open(self.log, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as log:
+        with interrupts.deferred(), open(self.log, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as log:
             child = subprocess.Popen(
                 [sys.executable, "-P", "-m", "oneletter", *arguments],
                 env={**os.environ, **env, _MARK: str(self._pid_file)},
@@ -54,8 +56,8 @@ class Background:
                 stderr=log,
                 start_new_session=True,
             )
-        self._pid_file.write_text(str(child.pid))
-        child.returncode = 0  # it is meant to outlive us, which Popen would otherwise warn of
+            self._pid_file.write_text(str(child.pid))
+            child.returncode = 0  # it is meant to outlive us, which Popen would otherwise warn of
 
     def stop(self) -> bool:
         """SIGTERM, which lets the shim finish its requests; then SIGKILL. False if it was not running."""

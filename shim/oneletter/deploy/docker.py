@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from oneletter.deploy import interrupts
 from oneletter.wire.errors import SetupError
 
 RECIPE_LABEL = "oneletter.recipe"
@@ -78,7 +79,7 @@ def _csv(fields: list[str]) -> str:
 
 
 def _call(*words: str, merged: bool = False) -> subprocess.CompletedProcess[str]:
-    """In a session of its own, so that a second Ctrl-C cannot cut short the clean-up after the first."""
+    """In a session of its own, so that Ctrl-C reaches us alone, and we choose when to act on it."""
     try:
         return subprocess.run(
             ["docker", *words],
@@ -145,7 +146,8 @@ def recipes() -> list[str]:
 
 
 def run(container: Container) -> None:
-    _output(*[word for group in container.run_words() for word in group][1:], *container.args)
+    with interrupts.deferred():  # the daemon would go on to start it after its client had gone
+        _output(*[word for group in container.run_words() for word in group][1:], *container.args)
 
 
 def last_lines(name: str, count: int, *, hiding: str) -> list[str]:

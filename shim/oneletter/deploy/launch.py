@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 import filelock
 
 from oneletter.decide.remote import Remote
-from oneletter.deploy import docker, overlay, view, weights
+from oneletter.deploy import docker, interrupts, overlay, view, weights
 from oneletter.deploy.background import Background
 from oneletter.deploy.doctor import checkpoint, host, live
-from oneletter.deploy.doctor.finding import Finding, require
+from oneletter.deploy.doctor.finding import CheckFailed, Finding, require
 from oneletter.deploy.doctor.flags import check_flags
 from oneletter.deploy.machine import Machine
 from oneletter.deploy.plan import KEY_VARIABLE, Plan, Site, home
@@ -35,7 +35,7 @@ class Launcher:
 
     def up(self, plan: Plan) -> None:
         """If interrupted, it stops what it started. If a later stage fails, a loaded vLLM is kept for the next try."""
-        with _alone(plan.site):
+        with interrupts.sigterm_as_ctrl_c(), _alone(plan.site):
             self._require([*check_flags(plan), host.check_docker()])
             running = is_running(plan)
             self._require([host.check_ports(plan, running=running)])
@@ -49,13 +49,14 @@ class Launcher:
                 self._finish(plan)
             except KeyboardInterrupt:
                 if not running:
-                    self.say("Interrupted: stopping what was started")
-                    down(plan.site)
+                    with interrupts.deferred():
+                        self.say("Interrupted: stopping what was started")
+                        down(plan.site)
                 raise
 
     def prepare(self, plan: Plan, *, pod: bool = False) -> None:
         """Put in place everything that the printed commands need."""
-        with _alone(plan.site):
+        with interrupts.sigterm_as_ctrl_c(), _alone(plan.site):
             self._require(check_flags(plan))
             if pod:
                 self._require(host.check_machine(plan, self.machine))
@@ -95,6 +96,7 @@ class Launcher:
         if not (folder := weights.find_whole(recipe.weights)):
             folder = weights.fetch(recipe.weights, self.say)
             self._require(checkpoint.check_checkpoint(recipe, folder))
+        plan.write_backends()
         for cache in plan.caches:
             cache.host.mkdir(parents=True, exist_ok=True)
         return plan.seeing(view.build(folder, plan.site.view, rename=recipe.weights.rename))
@@ -118,7 +120,8 @@ class Launcher:
                 raise SetupError(f"the memory watch has ended: {watch.last_line()}")
         except SetupError as error:
             self._require_alive(plan.site)
-            kept = f"vLLM is still running: run this again to reuse it, or `oneletter down {plan.site.name}`"
+            how = f", with --ignore {error.check} to serve even so" if isinstance(error, CheckFailed) else ""
+            kept = f"vLLM is still running: run this again to reuse it{how}, or `oneletter down {plan.site.name}`"
             raise SetupError(f"{error.message}. {kept}") from None
 
     async def _await_vllm(self, plan: Plan) -> None:
@@ -156,6 +159,7 @@ class Launcher:
         env = plan.shim_env() | {"SHIM_VLLM_API_KEY": os.environ.get(KEY_VARIABLE, "")}
         if not shim.runs_as(plan.shim_args(), env):
             shim.stop()
+            plan.write_backends()
             self.say(f"Starting the shim; its log is {shim.log}")
             shim.start(plan.shim_args(), env)
         asyncio.run(_await_shim(plan, shim))

@@ -28,6 +28,10 @@ def home() -> Path:
     return Path(os.environ.get("ONELETTER_HOME") or Path(cache, "oneletter")).expanduser().absolute()
 
 
+def without_home(json_text: str) -> str:
+    return json_text.replace(json.dumps(f"{Path.home()}/")[1:-1], "~/")
+
+
 @dataclass(frozen=True)
 class Site:
     """What one deployment keeps on this machine. It goes by its recipe's name."""
@@ -100,10 +104,10 @@ class Plan:
 
     @property
     def fingerprint(self) -> str:
-        """Of whatever needs a new container when it changes."""
+        """Of whatever needs a new container when it changes. It holds for commands pasted under another home folder."""
         settings = {"image", "gpus", "overlay", "weights", "served_name", "ple_table", "draft_vocab", "env", "args"}
         text = json.dumps(self.recipe.model_dump(mode="json", include=settings), sort_keys=True)
-        return hashlib.sha256(text.encode()).hexdigest()[:12]
+        return hashlib.sha256(without_home(text).encode()).hexdigest()[:12]
 
     def seeing(self, files: Iterable[Path]) -> "Plan":
         return replace(self, linked=tuple(sorted(file for file in files if not file.is_relative_to(self.weights_root))))
@@ -123,7 +127,7 @@ class Plan:
         if recipe.ple_table:
             env["VLLM_PLE_PACKED_TABLE_DIR"] = place(recipe.ple_table.folder, "/ple-table")
         if self.draft_vocab and recipe.draft_vocab.variable:
-            env[recipe.draft_vocab.variable] = place(self.draft_vocab, "/root/draft_vocab.txt")
+            env[recipe.draft_vocab.variable] = place(self.draft_vocab, "/draft-vocab.txt")
         if recipe.overlay:
             patched = overlay.mounts(overlay.load(recipe.overlay), self.site.overlay, self.package)
             mounts += [Mount(*each) for each in patched]
@@ -145,9 +149,20 @@ class Plan:
             engine = ["--backends", str(self.site.backends)]
         return ["serve", *engine, "--host", self.shim.host, "--port", str(self.shim.port)]
 
+    def write_backends(self) -> None:
+        if self.recipe.relay:
+            write_backends(self.site.backends, self.vllm_url, self.recipe.model)
+
     def shim_env(self) -> dict[str, str]:
         given = {name: value for name, value in self.recipe.shim.items() if name not in ("host", "port")}
         return {spellings(name.replace("-", "_"))[1]: _text(value) for name, value in given.items()}
+
+
+def write_backends(path: Path, url: str, model: str) -> None:
+    """The shim's file of back ends, for a Clef model that vLLM serves on its own decision route."""
+    key = {"key_env": KEY_VARIABLE} if os.environ.get(KEY_VARIABLE) else {}
+    entry = {"kind": "clef", "url": url, "model": model, **key}
+    path.write_text(json.dumps({"version": 1, "models": {model: entry}}, indent=2))
 
 
 def make_plan(recipe: Recipe, machine: Machine) -> Plan:
@@ -168,6 +183,8 @@ def _shim_settings(recipe: Recipe) -> Settings:
     given = {name.replace("-", "_"): value for name, value in recipe.shim.items()}
     if unknown := given.keys() - Settings.model_fields.keys():
         raise UsageError(f"shim.{min(unknown)} is not a setting; `oneletter serve --help` lists them")
+    if ours := given.keys() & {"vllm", "model", "backends"}:
+        raise UsageError(f"shim.{min(ours)} is set for you; for more, run `oneletter serve` yourself")
     settings = load_settings(**given)
     if settings.port in (0, recipe.flags.port):
         raise UsageError(f"the shim cannot listen on port {settings.port}; give another with --port")

@@ -16,6 +16,7 @@ FORMAT_VERSION = 1
 COMMIT = re.compile(r"[0-9a-f]{40}")
 _NAME = r"^[A-Za-z0-9][A-Za-z0-9_.-]*$"  # as for a container
 _MAX_DEPTH = 16
+_PATH_SETTINGS = ("clone", "weights.folder", "ple_table.folder", "draft_vocab.file", "shim.profile", "shim.record")
 
 Tree = dict[str, Any]
 LocalPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
@@ -207,10 +208,10 @@ def _read(path: Path, depth: int = 0) -> Tree:
 
 def _anchored(tree: Tree, folder: Path) -> Tree:
     """A path in a file is relative to that file."""
-    places = {"weights": "folder", "ple_table": "folder", "draft_vocab": "file"}
-    for part, key in [(tree, "clone"), *((tree.get(section), key) for section, key in places.items())]:
+    for section, _, key in (name.rpartition(".") for name in _PATH_SETTINGS):
+        part = tree.get(section) if section else tree
         if isinstance(part, dict) and isinstance(part.get(key), str):
-            part[key] = str(folder / Path(part[key]).expanduser())
+            part[key] = str(folder.absolute() / Path(part[key]).expanduser())
     return tree
 
 

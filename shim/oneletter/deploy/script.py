@@ -1,5 +1,6 @@
 """A plan as text to take elsewhere: shell commands that paste as they are, or a Compose file."""
 
+import os
 import re
 import shlex
 import textwrap
@@ -16,6 +17,7 @@ from oneletter.deploy.plan import KEY_VARIABLE, Plan
 from oneletter.deploy.recipe import Selection
 from oneletter.files import shipped
 
+_SAME_PATH_MOUNT = re.compile(r'type=bind,("?)source=(.*),\1target=\2(,readonly)?$', re.DOTALL)
 _PASS_KEY = f'SHIM_VLLM_API_KEY="${{{KEY_VARIABLE}:-}}"'
 
 
@@ -76,15 +78,23 @@ def _shim_service(plan: Plan) -> dict[str, object]:
     built_from = {"build": _literal(str(checkout))} if (checkout / "Dockerfile").is_file() else {}
     files = {"SHIM_PROFILE": plan.shim.profile, "SHIM_BACKENDS": plan.site.backends if plan.recipe.relay else None}
     paths = {name: path.absolute() for name, path in files.items() if path}
+    mounts, owner = [Mount(path, str(path)) for path in paths.values()], {}
+    if plan.shim.record:  # the log is its owner's alone, so the shim runs as the user who will read it
+        log = paths["SHIM_RECORD"] = plan.shim.record.absolute()
+        mounts.append(Mount(log.parent, str(log.parent), writable=True))
+        owner = {"user": f"{os.getuid()}:{os.getgid()}"}
     keys = {"SHIM_API_KEY": None, "SHIM_VLLM_API_KEY": f"${{{KEY_VARIABLE}:-}}"}
+    if plan.recipe.relay:  # the file of back ends names this variable
+        keys[KEY_VARIABLE] = None
     return {
         "image": f"oneletter:{__version__}",
         **built_from,
+        **owner,
         "pull_policy": "build" if built_from else "never",  # a registry's `oneletter` would be a stranger's
         "network_mode": "host",
         "depends_on": {"vllm": {"condition": "service_healthy"}},
         "environment": _literals(plan.shim_env() | {name: str(path) for name, path in paths.items()}) | keys,
-        "volumes": [_volume(Mount(path, str(path))) for path in paths.values()],
+        "volumes": [_volume(mount) for mount in mounts],
         "command": [_literal(word) for word in plan.shim_args()],
     }
 
@@ -105,6 +115,8 @@ def _literals(values: Mapping[str, str]) -> dict[str, str | None]:
 def _header(plan: Plan) -> str:
     weights = plan.recipe.weights
     lines = [f"{plan.recipe.name}: {plan.recipe.summary}", f"Weights: {weights.folder or weights.sources[0]}"]
+    if plan.recipe.switches:
+        lines.append(f"Switches for --with: {', '.join(plan.recipe.switches)}")
     if plan.spark_gib:
         lines.append(f"The memory budget is for a Spark with {plan.spark_gib:.2f} GiB")
     return _comment("\n".join(lines))
@@ -146,7 +158,9 @@ def _command(lines: Iterable[Sequence[str]]) -> str:
 
 def quote(word: str) -> str:
     """One shell word. The home folder is spelt $HOME, so that commands printed on a laptop paste on the server."""
-    pieces = re.split(rf"(?:^|(?<==)){re.escape(str(Path.home()))}(?=/)", word)
+    # A mount's target follows the host's home only where it repeats the source: /root may be the image's own.
+    start = "(?<==)" if _SAME_PATH_MOUNT.match(word) else "(?:^|(?<==)(?<!target=))"
+    pieces = re.split(f"{start}{re.escape(str(Path.home()))}(?=/)", word)
     if len(pieces) == 1:
         return shlex.quote(word)
     if not re.search(r'["$`\\!]', "".join(pieces)):

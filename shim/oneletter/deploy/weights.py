@@ -129,7 +129,7 @@ def listing(weights: Weights) -> Listing:
     """Ask the first source. A gated repository lists its files to anyone, so one of them is asked for too."""
     source = weights.sources[0]
     with _explained(weights):
-        info = hub.model_info(source.repo, revision=source.revision, files_metadata=True, timeout=30)
+        info = hub.HfApi().model_info(source.repo, revision=source.revision, files_metadata=True, timeout=30)
         hub.get_hf_file_metadata(hub.hf_hub_url(source.repo, "config.json", revision=info.sha), timeout=30)
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
     skipped = _OTHER_FORMATS + (("*.bin",) if any(name.endswith(".safetensors") for name in sizes) else ())

@@ -51,6 +51,12 @@ class Finding:
         return f"{self.status:<4}  {self.check:<18}  {self.detail}" + (f"\n{'':<26}fix: {self.fix}" if self.fix else "")
 
 
+class CheckFailed(SetupError):
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(f"{finding.check}: {finding.detail}" + (f"; {finding.fix}" if finding.fix else ""))
+        self.check = finding.check
+
+
 def judged(check: Check, good: bool, detail: str, fix: str, otherwise: Status = "fail") -> Finding:
     """`detail` states the fact in words that fit either outcome."""
     return Finding(check, "ok", detail) if good else Finding(check, otherwise, detail, fix)
@@ -65,4 +71,4 @@ def known_checks(names: Iterable[str]) -> frozenset[str]:
 def require(findings: Iterable[Finding], ignored: frozenset[str] = frozenset()) -> None:
     for finding in findings:
         if finding.status == "fail" and finding.check not in ignored:
-            raise SetupError(f"{finding.check}: {finding.detail}" + (f"; {finding.fix}" if finding.fix else ""))
+            raise CheckFailed(finding)

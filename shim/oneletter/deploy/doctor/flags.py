@@ -1,6 +1,7 @@
 """Checks of a plan's settings. They need no machine, so a dry run makes them too."""
 
 import ipaddress
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -60,9 +61,8 @@ def _memory_budget(recipe: Recipe, total: float) -> Finding:
     if share > safe:
         return Finding("memory-budget", "fail", f"{detail}; under {recipe.on_spark.reserve_gib:g} it can freeze", fix)
     if (needed := recipe.needs.budget_gib) and share * total < needed:
-        fix = (
-            f"set a budget between {needed / total:.3f} and {safe}" if safe * total >= needed else "use a smaller model"
-        )
+        least = math.ceil(needed / total * 1000) / 1000
+        fix = f"set a budget between {least} and {safe}" if least <= safe else "use a smaller model"
         return Finding("memory-budget", "fail", f"{detail}, but the model needs {needed:g} GiB", fix)
     return Finding("memory-budget", "ok", detail)
 

@@ -4,16 +4,19 @@ import os
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from urllib.parse import urlsplit
 
 import psutil
 
+from oneletter.decide.assemble import open_decider
 from oneletter.decide.decider import Decider
 from oneletter.decide.readout import Readout
 from oneletter.decide.tokenizer import PlainTokenizer
 from oneletter.deploy.doctor.finding import Finding, judged
 from oneletter.deploy.doctor.flags import is_loopback
-from oneletter.deploy.plan import KEY_VARIABLE, Plan
+from oneletter.deploy.plan import KEY_VARIABLE, Plan, write_backends
 from oneletter.engines.engine import Model
 from oneletter.engines.http import Http, root_url
 from oneletter.engines.vllm.engine import VllmEngine
@@ -43,17 +46,25 @@ _OPPOSITE = _request("The invoice has not been paid. It is three weeks overdue."
 _BORDERLINE = _request("The meeting might move to Thursday, depending on the room.", "Will it be on Thursday?")
 
 
-async def check_plan(plan: Plan) -> list[Finding]:
-    return await check_vllm(plan.vllm_url, plan.recipe.model, min_context=plan.shim.min_context)
+async def check_plan(plan: Plan, url: str | None = None) -> list[Finding]:
+    """The vLLM that a recipe starts, or the one at `url` in its place."""
+    url = url or plan.vllm_url
+    if plan.recipe.relay:
+        return await _collected(_relay_checks(root_url(url), plan.recipe.model))
+    return await check_vllm(url, plan.recipe.model, min_context=plan.shim.min_context)
 
 
 async def check_vllm(url: str, model: str | None, *, min_context: int | None = None) -> list[Finding]:
     url, key = root_url(url), os.environ.get(KEY_VARIABLE) or None
     min_context = load_settings(min_context=min_context).min_context
     settings = load_settings(model=model, vllm_api_key=key, min_context=0, timeout=_FIRST_READ_S)
+    return await _collected(_checks(url, settings, min_context))
+
+
+async def _collected(checks: AsyncIterator[Finding]) -> list[Finding]:
     findings: list[Finding] = []
     try:
-        async for finding in _checks(url, settings, min_context):
+        async for finding in checks:
             findings.append(finding)
     except OneletterError as error:
         cause, _, fix = error.message.partition("; ")
@@ -74,6 +85,17 @@ async def _checks(url: str, settings: Settings, min_context: int) -> AsyncIterat
         yield await _opposites(readout)
         yield await _prefix_cache(readout)
         yield await _repeatability(readout)
+
+
+async def _relay_checks(url: str, model: str) -> AsyncIterator[Finding]:
+    """A trained decision model has no letters, template or prefix cache to examine."""
+    with TemporaryDirectory() as folder:
+        write_backends(file := Path(folder, "backends.json"), url, model)
+        async with open_decider(Settings.model_construct(backends=file, timeout=_FIRST_READ_S)) as relay:
+            yield Finding("model", "ok", f"{url} serves {(await relay.describe()).model}")
+            yield await _exposure(url)
+            yield await _opposites(relay)
+            yield await _repeatability(relay)
 
 
 async def _answer(decider: Decider, request: Request) -> Answer:
@@ -150,6 +172,7 @@ async def _prefix_cache(decider: Decider) -> Finding:
     total = usage.x_cached_tokens + usage.x_computed_tokens
     detail = f"{usage.x_cached_tokens:,} of {total:,} tokens were cached when a state was asked about again"
     fix = "start vLLM with --enable-prefix-caching and, for a hybrid model, --prefix-match-unit 64"
+    fix += " (`gpu --with hybrid`)"
     return judged("prefix-cache", usage.x_cached_tokens > total / 2, detail, fix, "warn")
 
 

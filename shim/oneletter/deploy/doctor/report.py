@@ -5,7 +5,6 @@ import json
 import platform
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from pathlib import Path
 
 from oneletter import __version__
 from oneletter.deploy import docker
@@ -13,7 +12,7 @@ from oneletter.deploy.doctor import checkpoint, host, live
 from oneletter.deploy.doctor.finding import Finding
 from oneletter.deploy.doctor.flags import SECRET, check_flags
 from oneletter.deploy.machine import Machine
-from oneletter.deploy.plan import Plan
+from oneletter.deploy.plan import Plan, without_home
 from oneletter.deploy.recipe import Recipe
 
 FORMAT_VERSION = 1
@@ -24,7 +23,7 @@ def examine(plan: Plan | None, machine: Machine, vllm: str | None, model: str | 
     if plan:
         yield from _recipe(plan, machine, ask_vllm=not vllm)
     if vllm:
-        yield from asyncio.run(live.check_vllm(vllm, plan.recipe.model if plan else model))
+        yield from asyncio.run(live.check_plan(plan, vllm) if plan else live.check_vllm(vllm, model))
 
 
 def _recipe(plan: Plan, machine: Machine, *, ask_vllm: bool) -> Iterator[Finding]:
@@ -32,6 +31,9 @@ def _recipe(plan: Plan, machine: Machine, *, ask_vllm: bool) -> Iterator[Finding
     yield (engine := host.check_docker())
     has_docker = engine.status != "fail"
     state = docker.state(plan.site.container) if has_docker else None
+    if state and not state.fingerprint:
+        detail = f"{plan.site.container} is a container that oneletter did not start"
+        yield Finding("docker", "fail", detail, "remove it, or add --set name=OTHER")
     running = bool(state and state.running and state.fingerprint)
     yield from host.check_machine(plan, machine, running=running)
     yield host.check_ports(plan, running=running)
@@ -67,7 +69,7 @@ def to_json(findings: Sequence[Finding], machine: Machine, plan: Plan | None) ->
         "recipe": _shareable(plan.recipe) if plan else None,
         "findings": [asdict(finding) for finding in findings],
     }
-    return json.dumps(report, indent=2).replace(json.dumps(f"{Path.home()}/")[1:-1], "~/")
+    return without_home(json.dumps(report, indent=2))
 
 
 def _shareable(recipe: Recipe) -> dict[str, object]:

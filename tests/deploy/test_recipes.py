@@ -1,0 +1,172 @@
+"""Recipes, and the container that each makes on a given machine."""
+
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from oneletter.deploy import overlay
+from oneletter.deploy.machine import Gpu, Machine
+from oneletter.deploy.memory import Memory, first_shortage
+from oneletter.deploy.plan import make_plan
+from oneletter.deploy.recipe import Selection, load, names
+from oneletter.wire.errors import UsageError
+from tests.deploy.world import SECOND
+
+SAMPLE = Path(__file__).parents[1] / "samples/recipe-v1.yaml"
+LAPTOP = Machine("amd64", None)
+
+
+def spark(gib):
+    return Machine("arm64", Memory(gib, gib, gib), gpus=(Gpu("0", "GPU-1", "NVIDIA GB10", None, "580"),))
+
+
+def container(name, *switches, machine=LAPTOP, **choices):
+    return make_plan(load(Selection(name, switches, **choices)), machine).container()
+
+
+def flag(made, name):
+    return made.args[made.args.index(name) + 1] if name in made.args else None
+
+
+@pytest.mark.parametrize("name", names())
+def test_every_recipe_pins_its_weights_binds_loopback_and_writes_only_to_kernel_caches(name):
+    made = container(name)
+    assert all(source.pinned for source in load(Selection(name)).weights.sources)
+    assert (flag(made, "--host"), made.secrets) == ("127.0.0.1", ("VLLM_API_KEY",))
+    assert {mount.target for mount in made.mounts if mount.writable} == {"/root/.cache/vllm", "/root/.cache/flashinfer"}
+
+
+@pytest.mark.parametrize(("name", "kind"), [("spark", "current"), ("h100", "current"), ("spark-filed", "filed"), ("h100-filed", "filed")])
+def test_flash_next_gets_its_overlay_and_context_and_drafts_only_if_asked(name, kind):
+    made, manifest = container(name), overlay.load(kind)
+    patched = [mount.target for mount in made.mounts if mount.target.endswith(".py")]
+    assert patched == [f"{manifest.package}/{file.target}" for file in manifest.files]
+    assert (flag(made, "--max-model-len"), flag(made, "--speculative-config")) == ("16384", None)
+    assert "--language-model-only" not in container(name, "vision").args
+
+    drafting = container(name, "mtp", "draft-vocab")
+    variable = {"current": "ONELETTER_DRAFT_VOCAB", "filed": "VLLM_MTP_DRAFT_VOCAB"}[kind]
+    assert drafting.env[variable] in [mount.target for mount in drafting.mounts]
+    assert json.loads(flag(drafting, "--speculative-config"))["use_local_argmax_reduction"]
+
+
+def test_spark_filed_mounts_the_packed_table_and_has_swanones_budget_at_most():
+    made = container("spark-filed", overrides=["ple_table.folder=/tables/ple"])
+    assert {mount.target: mount.host for mount in made.mounts}[made.env["VLLM_PLE_PACKED_TABLE_DIR"]] == Path("/tables/ple")
+    budgets = [flag(container("spark-filed", machine=spark(gib)), "--gpu-memory-utilization") for gib in (121.69, 200, 119)]
+    assert budgets == ["0.786", "0.786", "0.781"]
+
+
+@given(st.sampled_from(["spark", "spark-filed", "gpu", "clef-flash"]), st.floats(30, 300), st.booleans())
+def test_on_a_spark_of_any_size_the_host_keeps_its_reserve(name, gib, drafts):
+    drafts = drafts and name.startswith("spark")
+    made = container(name, *["mtp"] * drafts, machine=spark(gib))
+    assert gib * (1 - float(flag(made, "--gpu-memory-utilization"))) >= (28 if drafts else 26) - 1e-9
+    assert made.env["MAX_JOBS"] == "2"
+
+
+@pytest.mark.parametrize(
+    ("samples", "stops"),
+    [
+        ([(5.9, 5)] * 5, True),
+        ([(9, 1.9)] * 5, True),
+        ([(40, 0.5)] * 20, False),  # weights are loading through the page cache
+        ([(9, 3)] * 20, False),
+        (([(5, 5)] * 4 + [(20, 5)]) * 3, False),
+    ],
+)
+def test_the_watch_stops_after_five_low_samples_in_a_row(samples, stops):
+    assert bool(first_shortage(Memory(121.69, *sample) for sample in samples)) == stops
+
+
+def test_a_recipe_file_extends_ours_with_paths_beside_itself():
+    plan = make_plan(load(Selection(str(SAMPLE))), LAPTOP)
+    made = plan.container()
+    assert (made.name, made.gpus, made.env["ONELETTER_REPEATABLE"]) == ("oneletter-office", "1", "1")
+    assert (flag(made, "--max-model-len"), flag(made, "--moe-backend")) == ("32768", "marlin")
+    assert "--language-model-only" not in made.args
+    assert plan.weights_root == SAMPLE.parent.resolve() / "models/flash next"
+    assert (plan.shim.port, plan.shim_env()) == (8100, {"SHIM_PROFILE": str(SAMPLE.parent / "tickets.profile.json")})
+    assert flag(container(str(SAMPLE), "short", "mtp"), "--max-model-len") == "4096"
+
+
+@pytest.mark.parametrize(
+    ("override", "name", "value"),
+    [
+        ("args.max-model-len=8192", "--max-model-len", "8192"),
+        ("args.max_model_len=8192", "--max-model-len", "8192"),
+        ("args.--max-model-len=8k", "--max-model-len", "8k"),
+        ("args.moe-backend=null", "--moe-backend", None),
+        ("args.engram-config.use_thp=true", "--engram-config", '{"cpu_offload":true,"use_thp":true}'),
+        ("args.chat-template=a=b c", "--chat-template", "a=b c"),
+    ],
+)
+def test_an_override_replaces_its_flag(override, name, value):
+    made = container("h100", overrides=[override])
+    assert (flag(made, name), made.args.count(name)) == (value, value is not None)
+
+
+def test_false_turns_a_flag_off_and_a_variable_stays_text():
+    made = container("h100", overrides=["args.enable-prefix-caching=false", "env.A=true", "env.B=1.10"])
+    assert "--no-enable-prefix-caching" in made.args and (made.env["A"], made.env["B"]) == ("true", "1.10")
+
+
+def test_the_second_source_keeps_its_pin_and_another_model_gets_its_own_name():
+    assert [each.revision for each in load(Selection("h100", model=SECOND)).weights.sources] == [
+        "ada4da32a583a78aa47299f45a70603c950490b8"
+    ]
+    assert flag(container("gpu", model="org/model@v2"), "--served-model-name") == "org/model"
+
+
+def test_only_what_the_container_uses_changes_its_fingerprint(monkeypatch):
+    plain = container("spark-filed").fingerprint
+    assert container("spark-filed", overrides=["shim.port=9000"]).fingerprint == plain
+    assert container("spark-filed", "mtp").fingerprint != plain
+    monkeypatch.setenv("HOME", "/srv/someone else")
+    assert container("spark-filed").fingerprint == plain
+
+
+@pytest.mark.parametrize(
+    ("selection", "cause"),
+    [
+        (Selection("h200"), "the recipes are clef-flash, gpu, h100"),
+        (Selection("_current"), "no recipe or file"),
+        (Selection("h100", ["images"]), "no switch 'images'; it has .*vision"),
+        (Selection("h100", ["draft-vocab"]), "--with mtp"),
+        (Selection("h100", overrides=["max-model-len=8192"]), "flags go under args"),
+        (Selection("h100", overrides=["args.max-model-len"]), "PATH=VALUE"),
+        (Selection("h100", overrides=["args.gpu-memory-utilization=90"]), "args.gpu-memory-utilization"),
+        (Selection("h100", overrides=["args.gpu-memory-utilization=NaN"]), "args.gpu-memory-utilization"),
+        (Selection("h100", overrides=["args.revision=main"]), "use --model"),
+        (Selection("h100", overrides=["name=../other"]), "name: String should match"),
+        (Selection("h100", overrides=["image=--privileged"]), "image: String should match"),
+        (Selection("h100", overrides=["shim.colour=red"]), "shim.colour is not a setting"),
+        (Selection("h100", overrides=["shim.port=8890"]), "cannot listen on port 8890"),
+        (Selection("h100", overrides=["shim.vllm=http://127.0.0.1:1"]), "shim.vllm is set for you"),
+        (Selection("h100", overrides=["overlay=mine"]), "no overlay 'mine'"),
+        (Selection("gpu", model="not a name"), "weights.sources.0.repo"),
+    ],
+)
+def test_a_mistake_is_named(selection, cause):
+    with pytest.raises(UsageError, match=cause):
+        make_plan(load(selection), LAPTOP).container()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "not a recipe"),
+        ("version: 2", "upgrade oneletter"),
+        ("version: 1\nextends: mine.yaml", "extends itself"),
+        ("version: 1\nimage: x\nweights: {}", "names no weights"),
+        ("version: 1\nextends: gpu\nargs: [a]", "args: Input should be"),
+        ("version: 1\nextends: gpu\n\targs: {}", "mine.yaml:3: not valid YAML"),
+    ],
+)
+def test_a_file_that_is_no_recipe_is_refused(tmp_path, text, cause):
+    (tmp_path / "mine.yaml").write_text(text)
+    with pytest.raises(UsageError, match=cause):
+        load(Selection(str(tmp_path / "mine.yaml")))
