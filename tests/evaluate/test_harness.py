@@ -59,7 +59,7 @@ def test_every_type_passes_both_stages_and_can_be_priced(shim):
     assert [(row.ok, row.strict_valid, row.correct, row.model) for row in rows] == [
         (True, True, True, "fake-model")
     ] * 4
-    assert all(row.count("input_tokens") > 1 and row.count("output_tokens") == 1 for row in rows)
+    assert all(row.usage["input_tokens"] > 1 and row.usage["output_tokens"] == 1 for row in rows)
 
 
 def test_a_422_costs_one_item(start_shim):

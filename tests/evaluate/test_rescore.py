@@ -112,6 +112,8 @@ GOOD = json.dumps(MIXED[0]) + "\n"
         ("[" * 100_000 + "\n", ":1: not valid JSON"),
         (json.dumps(task("a")), ":1: not a results row: task_id"),
         (GOOD.replace("0.9", "NaN"), ":1: not a results row: probs.a"),
+        (json.dumps(MIXED[0] | {"cost_usd": -1}), ":1: not a results row: cost_usd"),
+        (json.dumps(MIXED[0] | {"latency_s": 1e308}), ":1: not a results row: latency_s"),
         (GOOD.replace("0.9", "0.2"), ":1: probs must sum to 1"),
         (GOOD.replace('"expected": "a"', '"expected": "z"'), ":1: expected is not one of the labels"),
         (json.dumps(MIXED[0] | {"labels": ["a", "c"]}), ":1: probs must have one entry"),

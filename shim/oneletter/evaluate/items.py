@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from oneletter.evaluate.lines import in_bulk
 from oneletter.evaluate.manifest import Manifest, read_manifest
 from oneletter.evaluate.rows import Row, read_rows, task_fields
 from oneletter.evaluate.tasks import QuestionType, Tags, Task, dataset_hash, recognise
@@ -40,15 +41,12 @@ class Item:
     fingerprint: str | None
     # The rest needs a valid answer, and the errors need a gold one too.
     predicted: str | None = None
+    correct: bool = False
     top: float | None = None
     p_yes: float | None = None
     brier: float | None = None
     tvd: float | None = None
     ordinal_error: float | None = None
-
-    @property
-    def correct(self) -> bool:
-        return self.gold is not None and self.predicted == self.gold
 
 
 def _outcome(row: Row) -> Outcome:
@@ -59,22 +57,18 @@ def _outcome(row: Row) -> Outcome:
     return "refused" if row.refused else "failed"
 
 
-def _extra(row: Row, name: str) -> float | None:
-    value = row.extras.get(name)
-    return float(value) if isinstance(value, int | float) and 0 <= value <= 2 else None  # rounding can pass 1
-
-
-def _tokens(row: Row, own: int | None, *names: str) -> int | None:
-    return own if (counted := row.count(*names)) is None else counted
+def _share(value: object) -> float | None:
+    return float(value) if isinstance(value, (int, float)) and 0 <= value <= 2 else None  # rounding can pass 1
 
 
 def _measure(item: Item, probs: Mapping[str, float], gold_probs: Mapping[str, float] | None) -> None:
     """From the probabilities, not from what the row says of them."""
     item.top = top = max(probs.values())
-    item.predicted = min(label for label, p in probs.items() if p == top)
+    item.predicted = min([label for label, p in probs.items() if p == top])
     item.p_yes = probs["yes"] if item.type == "noul" else None
     if item.gold is None:
         return
+    item.correct = item.predicted == item.gold
     item.brier = math.dist(list(probs.values()), [label == item.gold for label in probs]) ** 2
     if gold_probs:
         item.tvd = math.fsum(abs(p - gold_probs.get(label, 0)) for label, p in probs.items()) / 2
@@ -83,6 +77,7 @@ def _measure(item: Item, probs: Mapping[str, float], gold_probs: Mapping[str, fl
 
 
 def item_of(row: Row) -> Item:
+    counts, extras = row.counts, row.extras
     item = Item(
         id=row.task_id,
         tier=row.tier,
@@ -94,14 +89,14 @@ def item_of(row: Row) -> Item:
         gold=row.gold,
         outcome=_outcome(row),
         latency_s=row.latency_s,
-        input_tokens=_tokens(row, row.input_tokens, "input_tokens", "prompt_tokens"),
-        output_tokens=_tokens(row, row.output_tokens, "output_tokens", "completion_tokens"),
-        computed_tokens=row.count("x_computed_tokens"),
-        reads=row.count("x_reads"),
-        reasoning=ending if isinstance(ending := row.extras.get("x_reason"), str) else None,
+        input_tokens=counts.get("input_tokens", counts.get("prompt_tokens", row.input_tokens)),
+        output_tokens=counts.get("output_tokens", counts.get("completion_tokens", row.output_tokens)),
+        computed_tokens=counts.get("x_computed_tokens"),
+        reads=counts.get("x_reads"),
+        reasoning=ending if isinstance(ending := extras.get("x_reason"), str) else None,
         cost_usd=row.cost_usd,
-        label_mass=_extra(row, "x_label_mass"),
-        none=_extra(row, "x_none"),
+        label_mass=_share(extras.get("x_label_mass")),
+        none=_share(extras.get("x_none")),
         hit_cap=row.hit_cap,
         concurrency=row.concurrency,
         model=row.model if row.ok else None,
@@ -125,6 +120,7 @@ class Run:
         return max(len(self.items) + len(self.unasked), self.manifest.n_planned if self.manifest else 0)
 
 
+@in_bulk()
 def load_run(path: Path, tasks: Mapping[str, Task] | None = None) -> Run:
     items = [item_of(row) for row in read_rows(path, tasks)]
     seen = {item.id for item in items}

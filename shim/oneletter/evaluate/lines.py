@@ -1,8 +1,10 @@
 """Files with one JSON object a line, read as a stream. Every complaint names the file and the line."""
 
 import codecs
+import gc
 import io
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -28,7 +30,25 @@ def first_problem(error: ValidationError) -> str:
     return plain((f"{where}: " if where else "") + problem["msg"].removeprefix("Value error, "))
 
 
-@dataclass(frozen=True, slots=True)
+@contextmanager
+def in_bulk() -> Iterator[None]:
+    """Holds the cycle collector off while records pile up: they have no cycles, and it would scan them many times."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def amend(record: M, **fields: object) -> M:
+    """Completes a record that was just parsed and that nobody else holds yet. A copy would cost as much as parsing."""
+    vars(record).update(fields)
+    return record
+
+
+@dataclass(slots=True)
 class Line:
     path: Path
     number: int

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue
 
-from oneletter.evaluate.lines import Line, plain, read_lines
+from oneletter.evaluate.lines import Line, amend, plain, read_lines
 from oneletter.evaluate.tasks import QuestionType, Tags, Task, check_labels, tier_of
 from oneletter.wire.errors import UsageError
 from oneletter.wire.request import Probability
@@ -23,6 +23,9 @@ def _readable(version: int) -> int:
 
 
 Format = Annotated[int, AfterValidator(_readable)]
+_MOST = 10**15  # past any real time, price or count, and far from overflowing a sum
+_Amount = Annotated[float, Field(ge=0, le=_MOST, allow_inf_nan=False)]
+_Count = Annotated[int, Field(ge=0, le=_MOST)]
 
 
 class Row(BaseModel):
@@ -51,9 +54,9 @@ class Row(BaseModel):
     error: str | None = None
     schema_error: str | None = None
     status_code: int | None = None
-    latency_s: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
+    latency_s: _Amount | None = None
     usage: dict[str, Any] | None = None
-    cost_usd: float | None = None
+    cost_usd: _Amount | None = None
     cost_basis: str | None = "unknown"
     reserved_usd: float | None = 0.0
     charged_usd: float | None = 0.0
@@ -70,8 +73,8 @@ class Row(BaseModel):
 
     # swanOne's alone: read, and never written.
     attempted: bool = Field(default=True, exclude=True)
-    input_tokens: int | None = Field(default=None, exclude=True)
-    output_tokens: int | None = Field(default=None, exclude=True)
+    input_tokens: _Count | None = Field(default=None, exclude=True)
+    output_tokens: _Count | None = Field(default=None, exclude=True)
 
     # Ours.
     excluded: bool = False
@@ -93,12 +96,10 @@ class Row(BaseModel):
         """Whether the server turned the input down. Hosted Jev says so with a 400 when it is too long."""
         return self.status_code == REFUSAL or (self.status_code == 400 and "max_tokens_exceeded" in (self.error or ""))
 
-    def count(self, *names: str) -> int | None:
-        """The first of these counts that the server reported in `usage`."""
-        for name in names:
-            if type(value := (self.usage or {}).get(name)) is int and value >= 0:
-                return value
-        return None
+    @property
+    def counts(self) -> dict[str, int]:
+        """What the server reported in `usage`, less anything that cannot be a count."""
+        return {name: value for name, value in (self.usage or {}).items() if type(value) is int and 0 <= value <= _MOST}
 
     def to_line(self) -> bytes:
         return self.model_dump_json().encode()[:-1] + b',"format":%d}\n' % self.format
@@ -140,7 +141,7 @@ def _joined(line: Line, row: Row, tasks: Mapping[str, Task]) -> Row:
     for what, differs in differences.items():
         if differs:
             raise line.error(f"item {plain(row.task_id)} has another {what} in the tasks; {advice}")
-    return row.model_copy(update=fields | {"tier": task.tier or row.tier})
+    return amend(row, **fields | {"tier": task.tier or row.tier})
 
 
 def _standalone(line: Line, row: Row) -> Row:
@@ -153,7 +154,7 @@ def _standalone(line: Line, row: Row) -> Row:
     if row.probs is not None and row.probs.keys() != set(row.labels):
         raise line.error("probs must have one entry for each of the labels")
     tier = tier_of(row.task_id) if row.tier is None else "standard" if row.tier == "original" else row.tier
-    return row if tier == row.tier else row.model_copy(update={"tier": tier})
+    return amend(row, tier=tier)
 
 
 def parse_rows(path: Path) -> Iterator[tuple[Line, Row]]:

@@ -51,9 +51,9 @@ def reliability(calls: Iterable[Call]) -> list[Bin]:
     """Those of ten equal bins that are not empty."""
     bins: list[list[Call]] = [[] for _ in range(BINS)]
     for call in calls:
-        bins[min(int(BINS * call[0]), BINS - 1)].append(call)
+        bins[int(BINS * call[0]) if call[0] < 1 else -1].append(call)
     return [
-        Bin(index / BINS, (index + 1) / BINS, len(held), sum(hit for _, hit in held), fmean(p for p, _ in held))
+        Bin(index / BINS, (index + 1) / BINS, len(held), sum([hit for _, hit in held]), fmean([p for p, _ in held]))
         for index, held in enumerate(bins)
         if held
     ]

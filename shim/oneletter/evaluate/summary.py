@@ -9,6 +9,7 @@ from oneletter.evaluate import stats
 from oneletter.evaluate.board import Assumptions, Board, score_board
 from oneletter.evaluate.competence import NOTE, Competence, competence
 from oneletter.evaluate.items import Item, Run
+from oneletter.evaluate.lines import in_bulk
 
 JSON_FORMAT = 1
 _TIER_ORDER = {"easy": 0, "standard": 1, "judge": 2, "hard": 3}
@@ -38,8 +39,8 @@ class Scores:
     @classmethod
     def of(cls, items: Iterable[Item]) -> "Scores":
         scored = [item for item in items if item.gold is not None]
-        answered, outcomes = calls(scored), Counter(item.outcome for item in scored)
-        n, correct = len(scored), sum(hit for _, hit in answered)
+        answered, outcomes = calls(scored), Counter([item.outcome for item in scored])
+        n, correct = len(scored), sum([hit for _, hit in answered])
         return cls(
             n=n,
             correct=correct,
@@ -49,10 +50,10 @@ class Scores:
             failed=outcomes["failed"],
             accuracy=correct / n if n else None,
             interval=stats.wilson(correct, n) if n else None,
-            brier=stats.mean(item.brier for item in scored),
+            brier=stats.mean([item.brier for item in scored]),
             ece=stats.ece(stats.reliability(answered)),
-            tvd=stats.mean(item.tvd for item in scored),
-            ordinal_mae=stats.mean(item.ordinal_error for item in scored),
+            tvd=stats.mean([item.tvd for item in scored]),
+            ordinal_mae=stats.mean([item.ordinal_error for item in scored]),
         )
 
 
@@ -68,7 +69,7 @@ class Spread:
 
     @classmethod
     def of(cls, values: Iterable[float | None]) -> "Spread | None":
-        known = sorted(value for value in values if value is not None)
+        known = sorted([value for value in values if value is not None])
         if (mean := stats.mean(known)) is None:
             return None
         return cls(len(known), mean, *(stats.percentile(known, q) for q in (0, 0.5, 0.95, 0.99, 1)))
@@ -186,6 +187,7 @@ def _by(items: Iterable[Item], key: Callable[[Item], str | None]) -> dict[str, S
     return {name: Scores.of(groups[name]) for name in sorted(groups, key=lambda n: (_TIER_ORDER.get(n, 4), n))}
 
 
+@in_bulk()
 def summarise(run: Run, assumed: Assumptions = Assumptions()) -> Summary:  # noqa: B008 - frozen
     items = run.items
     return Summary(

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self, cast
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
-from oneletter.evaluate.lines import plain, read_lines
+from oneletter.evaluate.lines import amend, in_bulk, plain, read_lines
 from oneletter.wire.errors import UsageError
 from oneletter.wire.request import Probability, Text
 
@@ -26,6 +26,7 @@ _TIERS = {"easy": "easy", "original": "standard", "standard": "standard", "judge
 _ANSWER_KEYS = {"expected", "label", "ground_truth", "answer_key"}
 _GOLD_PROBS = TypeAdapter(dict[str, Probability])
 _TAGS = TypeAdapter(Tags)
+_SORTED = json.JSONEncoder(sort_keys=True)
 
 
 def check_labels(kind: QuestionType, labels: Sequence[str], expected: str | int | None) -> None:
@@ -89,15 +90,16 @@ class Task(BaseModel):
     @property
     def tags(self) -> Tags:
         """Our addition to the provenance: what a report groups by. Anyone else's use of the name is ignored."""
+        given = (self.provenance or {}).get("tags")
         try:
-            return _TAGS.validate_python((self.provenance or {}).get("tags", {}))
+            return _TAGS.validate_python(given) if given else {}
         except ValidationError:
             return {}
 
     @property
     def state_hash(self) -> str:
         """Tells two items with one id apart, in files that hold none of their text."""
-        return hashlib.sha256(json.dumps(self.state, sort_keys=True).encode()).hexdigest()[:12]
+        return hashlib.sha256(_SORTED.encode(self.state).encode()).hexdigest()[:12]
 
     def to_line(self, *, sort_keys: bool = False) -> str:
         record = self.model_dump() | {"provenance": self.provenance or {}}
@@ -137,12 +139,13 @@ def task_paths(values: Iterable[str]) -> list[Path]:
     return [file for path in paths for file in (path.is_dir() and sorted(path.glob("*.jsonl"))) or [path]]
 
 
+@in_bulk()
 def read_tasks(paths: Sequence[Path]) -> list[Task]:
     """Every item of the files, in order. A task has no tier of its own: its file's name, or else its id, gives one."""
     tasks: list[Task] = []
     seen: dict[str, str] = {}
     for path in paths:
-        before = len(tasks)
+        before, named_tier = len(tasks), _TIERS.get(path.stem.lower())
         for line in read_lines(path):
             task = line.parse(Task, "a JevBench task")
             if task.id in seen:
@@ -150,8 +153,7 @@ def read_tasks(paths: Sequence[Path]) -> list[Task]:
             if isinstance(task.state, dict) and (leak := _ANSWER_KEYS & set(task.state)):
                 raise line.error(f"the state has the key {min(leak)!r}, which could give the answer away; rename it")
             seen[task.id] = f"{path}:{line.number}"
-            tier = task.tier or _TIERS.get(path.stem.lower()) or tier_of(task.id)
-            tasks.append(task.model_copy(update={"tier": tier}))
+            tasks.append(amend(task, tier=task.tier or named_tier or tier_of(task.id)))
         if len(tasks) == before:
             raise UsageError(f"{path}:1: the file is empty; it should hold one task a line")
     if not tasks:
