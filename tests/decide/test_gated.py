@@ -6,7 +6,7 @@ from oneletter.decide.profile import Calibrated, Certificate, Profile, Stage, qu
 from oneletter.readout.answers import choice_confidence
 from oneletter.wire.errors import SetupError
 from oneletter.wire.reply import Bound
-from oneletter.wire.request import Choice, Gates, Noul, Options, Reason, Request, Score
+from oneletter.wire.request import Choice, Gates, Options, Reason, Request, Score
 from tests.evaluate.calibration.clerk import TEAM, URGENT, Clerk, step_of, ticket
 
 BOUND = Bound(max_error=0.1, confidence=0.95, rows=200)
@@ -23,7 +23,7 @@ LADDER = (
 
 def policy(question=TEAM, stages=LADDER, certificate=CERTIFICATE):
     return Calibrated(
-        id="team" if question is TEAM else "urgent",
+        id="team",
         digest=question_digest(question),
         outcomes=question.outcomes,
         confirm=0.6,
@@ -188,16 +188,6 @@ async def test_a_model_swapped_while_serving_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("made_for", "certified"),
-    [({}, [True, True, None]), ({"model": "clef", "fingerprint": "of-clef"}, [None, None, True])],
-)
-async def test_a_profile_covers_its_own_model_among_several(made_for, certified):
-    gated = Gated(Clerk(other_models=["clef"]), profile(**made_for))
-    replies = [await gated.decide(ask(model=model)) for model in (None, "jev-latest", "clef")]
-    assert [reply.answers["q"].x_certified for reply in replies] == certified
-
-
-@pytest.mark.parametrize(
     ("questions", "certified"),
     [
         ({"a": TEAM, "b": URGENT}, True),
@@ -209,17 +199,9 @@ async def test_a_profile_covers_its_own_model_among_several(made_for, certified)
 )
 async def test_a_joint_model_is_certified_only_for_the_same_questions(questions, certified):
     clerk, stages = Clerk(joint=True, read="relayed"), [Stage(step="read", options=Options(raw=True))]
-    joint = profile(policy(TEAM, stages), policy(URGENT, stages), joint=True, relayed=True)
+    joint = profile(policy(TEAM, stages), policy(URGENT, stages), joint=True)
     reply = await Gated(clerk, joint).decide(ask(questions=questions))
     assert {answer.x_certified for answer in reply.answers.values()} == {certified}
     assert {name: a.type for name, a in reply.answers.items()} == {name: q.type for name, q in questions.items()}
-    sent = ["team", "urgent"] if certified else list(questions)
-    assert [list(request.questions) for request in clerk.requests] == [sent]
-
-
-async def test_a_relayed_model_sees_the_ids_that_it_saw_in_calibration():
-    clerk, stages, bare = Clerk(read="relayed"), [Stage(step="read", options=Options(raw=True))], Noul()
-    gated = Gated(clerk, profile(policy(TEAM, stages), policy(bare, stages), relayed=True))
-    reply = await gated.decide(ask(questions={"a": TEAM, "team": bare, "urgent": bare}))
-    assert [answer.x_certified for answer in reply.answers.values()] == [True, False, True]
-    assert [request.questions for request in clerk.requests] == [{"team": bare}, {"team": TEAM, "urgent": bare}]
+    sent = [TEAM, URGENT] if certified else list(questions.values())
+    assert [list(request.questions.values()) for request in clerk.requests] == [sent]

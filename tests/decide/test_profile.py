@@ -41,7 +41,7 @@ def stage(data):
         (lambda data: stage(data)["correction"].update(bias=[1]), "one entry for each outcome"),
         (lambda data: stage(data)["correction"].update(bias=[float("nan")] * 4), "bias"),
         (lambda data: data["questions"][0]["stages"].reverse(), "in the order"),
-        (lambda data: data["questions"][1].update(id="team"), "listed twice"),
+        (lambda data: data["questions"].append(data["questions"][0]), "listed twice"),
     ],
 )
 def test_a_newer_or_damaged_profile_is_refused(tmp_path, damage, message):

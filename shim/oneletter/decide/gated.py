@@ -1,6 +1,5 @@
 """A decider that applies a profile's corrections and policies, and gates answers: act, confirm or escalate."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from oneletter.decide.correction import Correction
@@ -53,7 +52,6 @@ class _Climb:
 
     question: Question
     policy: Calibrated
-    sent_as: str
     ahead: list[Stage]
     steps: list[Step] = field(default_factory=list)
     answer: Answer | None = None
@@ -87,13 +85,15 @@ class Gated:
         self._profile = profile
         self._hash = profile.hash if profile else ""
         self._policies = {policy.digest: policy for policy in profile.questions} if profile else {}
-        self._routes: list[str] | None = None
+        self._checked = False
 
     async def decide(self, request: Request) -> Reply:
         profile, gates = self._profile, request.x_options.gates
         if gates is not None:  # answered here, so that a relay never has to know them
             request = request.model_copy(update={"x_options": request.x_options.model_copy(update={"gates": None})})
-        if profile is not None and not request.x_options.raw and await self._covers(profile, request.model):
+        if profile is not None and not request.x_options.raw:
+            if not self._checked:  # another model may not even take the policy's steps, and would say only that
+                await self.describe(request.model)
             reply = await self._follow(profile, request)
         else:
             reply = await self._inner.decide(request)
@@ -106,39 +106,24 @@ class Gated:
 
     async def describe(self, model: str | None = None) -> Card:
         card = await self._inner.describe(model)
-        if self._profile is None or not await self._covers(self._profile, model):
+        if self._profile is None:
             return card
         _check(self._profile, card.model, card.fingerprint)
+        self._checked = True
         return card.model_copy(update={"settings": card.settings | {"profile": self._hash}})
 
     async def aclose(self) -> None:
         await self._inner.aclose()
 
-    async def _covers(self, profile: Profile, model: str | None) -> bool:
-        """Whether a request that names `model` reaches the profile's model, and not another behind this server."""
-        if self._routes is None:
-            card = await self._inner.describe()
-            routes = card.other_models
-            if profile.model in routes:
-                card = await self._inner.describe(profile.model)
-            _check(profile, card.model, card.fingerprint)
-            self._routes = routes
-        return model == profile.model if profile.model in self._routes else model not in self._routes
-
     def _climbs(self, profile: Profile, request: Request) -> dict[str, _Climb]:
         """The questions that can be answered just as they were in calibration."""
         if request.images or request.assets:
             return {}
-        climbs = {}
-        for name, question in request.questions.items():
-            policy = self._policies.get(question_digest(question))
-            if policy is None or _overridden(policy, request.x_options):
-                continue
-            sent_as = policy.id if profile.relayed else name
-            if (
-                sent_as == name or question.instructions
-            ):  # with no instructions, the id may be all the question there is
-                climbs[name] = _Climb(question, policy, sent_as, list(policy.stages))
+        climbs = {
+            name: _Climb(question, policy, list(policy.stages))
+            for name, question in request.questions.items()
+            if (policy := self._policies.get(question_digest(question))) and not _overridden(policy, request.x_options)
+        }
         if not profile.joint:
             return climbs
         names = {climb.policy.digest: name for name, climb in climbs.items()}
@@ -157,11 +142,11 @@ class Gated:
                 answer = _corrected(question, replies[-1].answers[name], tempered)
                 answers[name] = answer.model_copy(update={"x_certified": False, "x_gate": None, "x_bound": None})
         for step in LADDER:
-            for options, group in _waiting(climbs.values(), step).items():
+            for options, group in _waiting(climbs, step).items():
                 asked = options.model_copy(update={"priority": request.x_options.priority})
-                replies.append(await self._ask(profile, request, {c.sent_as: c.question for c in group}, asked))
-                for climb in group:
-                    climb.take(replies[-1].answers[climb.sent_as])
+                replies.append(await self._ask(profile, request, group, asked))
+                for name in group:
+                    climbs[name].take(replies[-1].answers[name])
         answers |= {name: climb.gated() for name, climb in climbs.items()}
         usage = sum((reply.usage for reply in replies), Usage())
         return replies[0].model_copy(update={"answers": {n: answers[n] for n in request.questions}, "usage": usage})
@@ -174,12 +159,12 @@ class Gated:
         return reply
 
 
-def _waiting(climbs: Iterable[_Climb], step: Step) -> dict[Options, list[_Climb]]:
+def _waiting(climbs: dict[str, _Climb], step: Step) -> dict[Options, dict[str, Question]]:
     """The questions whose next stage is `step`, grouped so that each group is one request."""
-    groups: dict[Options, list[_Climb]] = {}
-    for climb in climbs:
+    groups: dict[Options, dict[str, Question]] = {}
+    for name, climb in climbs.items():
         if climb.ahead and climb.ahead[0].step == step:
-            groups.setdefault(climb.ahead[0].options, []).append(climb)
+            groups.setdefault(climb.ahead[0].options, {})[name] = climb.question
     return groups
 
 

@@ -58,7 +58,7 @@ class Certificate(_Part):
 class Calibrated(_Part):
     """The policy for one question."""
 
-    id: str = Field(description="A question is recognised by `digest`. A relayed model is asked it under this id.")
+    id: str = Field(description="For people to read: a question is recognised by `digest` alone.")
     digest: str
     outcomes: tuple[str, ...] = Field(min_length=1)
     confirm: Probability
@@ -80,14 +80,13 @@ class Profile(_Part):
     version: Literal[1] = 1
     model: str
     fingerprint: str
-    relayed: bool = Field(default=False, description="Another server writes the prompt, and may put ids in it.")
     joint: bool = Field(default=False, description="An answer depends on the other questions of its request.")
     temperatures: dict[QuestionType, Temperature] = {}
     questions: tuple[Calibrated, ...] = ()
 
     @model_validator(mode="after")
     def _distinct(self) -> Self:
-        if any(len({getattr(each, key) for each in self.questions}) < len(self.questions) for key in ("id", "digest")):
+        if len({each.digest for each in self.questions}) < len(self.questions):
             raise ValueError("a question is listed twice")
         return self
 

@@ -17,7 +17,7 @@ QUESTIONS = {"team": {"type": "choice", "instructions": "Which team?", "criteria
 def calibrate(tmp_path, shim_url, monkeypatch, capsys):
     monkeypatch.setattr(command, "write_report", lambda *_: None)
 
-    def run(rows, questions, *more):
+    def run(rows, questions, *more):  # a later --endpoint wins
         (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
         (tmp_path / "questions.json").write_text(json.dumps(questions))
         files = [tmp_path / "rows.jsonl", "--questions", tmp_path / "questions.json", "--out", tmp_path / "p.json"]
@@ -56,6 +56,25 @@ def test_a_biased_model_is_corrected_gated_and_counted(calibrate, fake, start_sh
     refusal = start_shim(profile=tmp_path / "p.json").post("/v1/systemone", json={"state": "x", "questions": questions})
     assert refusal.status_code == 503
     assert "made for the model fake-model" in refusal.text
+
+
+@pytest.mark.parametrize("joint", [False, True])
+def test_a_relayed_model_is_calibrated_and_gated_under_its_name(calibrate, start_shim, shim_url, tmp_path, joint):
+    backends, questions = tmp_path / "backends.json", QUESTIONS | {"cards": {"type": "noul", "instructions": "Cards?"}}
+    models = {"other": {"kind": "systemone", "url": shim_url, "joint": joint}}
+    backends.write_text(json.dumps({"version": 1, "models": models}))
+    rows = [row | {"cards": row["team"] == "cards"} for row in tickets(30)]
+    endpoint = str(start_shim(backends=backends).base_url)
+    calibrate(rows, questions, "--max-error", "0.3", "--endpoint", endpoint, "--model", "other")
+    shim = start_shim(backends=backends, profile=tmp_path / "p.json")
+
+    def gate(model, **asked):
+        reply = shim.post("/v1/systemone", json={"state": "on loans", "model": model, "questions": asked})
+        return reply.json()["answers"]["q"].get("x_gate")
+
+    assert gate("other", r=questions["cards"], q=questions["team"]) == "act"
+    assert gate("other", q=questions["team"]) == (None if joint else "act")
+    assert gate("jev-latest", r=questions["cards"], q=questions["team"]) is None
 
 
 def test_questions_on_one_state_share_its_cost(calibrate):

@@ -56,9 +56,14 @@ def test_testing_stops_at_the_first_failure():
 
 def test_an_error_in_the_surest_row_does_not_lose_the_certificate():
     top, wrong = np.linspace(1, 0.9, 150), np.zeros(150, dtype=bool)
-    thresholds = plan_thresholds(top, wrong, errors_allowed(150, 0.1))
+    thresholds = plan_thresholds(top, wrong, errors_allowed(150, 0.1), 2)
     wrong[:2] = True
     assert certify(thresholds, top, wrong, 0.1).acted == 150
+
+
+def test_a_model_that_is_always_right_still_does_not_act_on_a_guess():
+    top, wrong = np.linspace(1, 0.9, 150), np.zeros(150, dtype=bool)
+    assert plan_thresholds(top, wrong, errors_allowed(150, 0.1), 2)[-1] == pytest.approx(0.7)
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ Flags = NDArray[np.bool_]
 
 CONFIDENCE = 0.95
 _THRESHOLDS = 40
+_ROUNDING = 1e-9
 _QUANTILES = (np.arange(8) + 0.5) / 8
 
 
@@ -55,12 +56,14 @@ def expected_wrong(top: Floats, wrong: Flags) -> Floats:
     return np.asarray((wrong + 1 - top.clip(min=0)) / 2)
 
 
-def plan_thresholds(top: Floats, wrong: Flags, allowed: Ints) -> list[float]:
+def plan_thresholds(top: Floats, wrong: Flags, allowed: Ints, outcomes: int) -> list[float]:
     """The thresholds to test, planned on the fitting rows: from the one likeliest to pass, downward.
 
-    The highest thresholds are skipped, since so few rows reach them that one error would fail the first test.
+    The highest thresholds are skipped, since so few rows reach them that one error would fail the first test. The
+    lowest lies midway between the least sure row and a blind guess: at 0, no drift could ever change a gate.
     """
-    thresholds = cuts(top, np.arange(1, _THRESHOLDS + 1) / _THRESHOLDS)
+    lowest = (top.min(initial=1, where=top > 0) + 1 / outcomes) / 2 - _ROUNDING
+    thresholds = np.unique(cuts(top, np.arange(1, _THRESHOLDS + 1) / _THRESHOLDS).clip(min=lowest))[::-1]
     reached = top >= thresholds[:, None]
     acted, errors = reached.sum(axis=1), reached @ expected_wrong(top, wrong)
     held, share = len(allowed) - 1, acted / len(top)

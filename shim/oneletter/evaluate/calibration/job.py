@@ -80,7 +80,6 @@ class Job:
         profile = Profile(
             model=source.model,
             fingerprint=source.fingerprint,
-            relayed=source.relayed,
             joint=source.joint,
             temperatures=earlier.temperatures if earlier and earlier.fingerprint == source.fingerprint else {},
             questions=tuple(finding.calibrated for finding in findings),

@@ -95,7 +95,7 @@ def calibrate(evidence: Evidence, goal: Goal) -> Outcome:
     if shortfall is None:
         learned, test = _learn(evidence[~held], goal, int(held.sum())), evidence[held]
         allowed = errors_allowed(len(test.labels), goal.max_error)
-        thresholds = plan_thresholds(learned.answers.gating, learned.answers.wrong, allowed)
+        thresholds = plan_thresholds(learned.answers.gating, learned.answers.wrong, allowed, len(evidence.outcomes))
         after = learned.answer(test)
         if certificate := certify(thresholds, after.gating, after.wrong, goal.max_error):
             return Outcome(learned, evidence.baseline, test.uncorrected(), after, certificate)

@@ -57,28 +57,23 @@ class Asking:
     questions: Mapping[str, Question]
     """All that the request holds: the question alone, unless the model answers jointly."""
     options: Options
-    ids_shown: bool
-    """Whether the model may see the questions' ids."""
 
     @cached_property
     def key(self) -> str:
         digests = {name: question_digest(question) for name, question in self.questions.items()}
-        sent = digest(digests if self.ids_shown else list(digests.values()))
+        sent = digest(list(digests.values()))
         return digest([digests[self.name], sent, self.options.model_dump(exclude_defaults=True)])[:16]
 
 
 def askings(name: str, questions: Mapping[str, Question], effort: Effort, source: Source) -> dict[Step, Asking]:
     sent = questions if source.joint else {name: questions[name]}
     steps = effort.options(questions[name], source)
-    return {step: Asking(name, sent, options, source.relayed) for step, options in steps.items()}
+    return {step: Asking(name, sent, options) for step, options in steps.items()}
 
 
 async def identify(decider: Decider, model: str | None) -> Source:
-    """A routed model goes by the name that reaches it, and the server's own model by its own."""
     card = await decider.describe(model)
-    routed = model is not None and model in (await decider.describe()).other_models
-    name = model if model is not None and routed else card.model
-    return Source(model=name, fingerprint=card.fingerprint, joint=card.joint, relayed=card.read == "relayed")
+    return Source(model=card.model, fingerprint=card.fingerprint, joint=card.joint, relayed=card.read == "relayed")
 
 
 Work = list[list[tuple[Example, Asking]]]
