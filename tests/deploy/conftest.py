@@ -39,7 +39,12 @@ def offline_world(bare_world, monkeypatch):
         server.handle_error = lambda *_: None  # a client that was interrupted hangs up
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         url, cache = f"http://127.0.0.1:{server.server_port}", str(bare_world.folder / "hub")
-        settings = {"ENDPOINT": url, "HF_HUB_CACHE": cache, "HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_IMPLICIT_TOKEN": True}
+        settings = {
+            "ENDPOINT": url,
+            "HF_HUB_CACHE": cache,
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        }
         settings["HUGGINGFACE_CO_URL_TEMPLATE"] = url + "/{repo_id}/resolve/{revision}/{filename}"
         for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)

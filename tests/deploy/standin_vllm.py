@@ -8,6 +8,7 @@ from pathlib import Path
 import uvicorn
 
 sys.path.append(str(Path(__file__).parents[2]))
+from tests.relays.peers import FakeClef
 from tests.support.fake_vllm import FakeVllm
 
 parser = argparse.ArgumentParser(allow_abbrev=False)
@@ -25,5 +26,6 @@ def tamper(path, body, status, reply):
     return status, reply
 
 
-fake = FakeVllm(model=given.served_model_name, key=os.environ.get("VLLM_API_KEY"), context=16384, tamper=tamper)
+kind = FakeClef if Path(os.environ["MODEL"], "joint_head_config.json").exists() else FakeVllm
+fake = kind(model=given.served_model_name, key=os.environ.get("VLLM_API_KEY"), context=16384, tamper=tamper)
 uvicorn.run(fake, host=given.host, port=int(given.port), log_level="warning", lifespan="off", ws="none")

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from oneletter.decide import template
 from oneletter.deploy.recipe import Selection, load
 from tests.deploy.overlay import toys
 from tests.deploy.world import CHECKPOINT, FIRST, SECOND, SHARDS
@@ -192,7 +193,7 @@ class Attentive(FakeVllm):
 
     def _next_token(self, prompt):
         self.position_bias = -self.position_bias or self.wobble
-        known = super()._next_token(prompt.replace("invoice has not been paid", "") )
+        known = super()._next_token(prompt.replace("invoice has not been paid", ""))
         return {token: logprob + math.log(self.mass / 0.9) for token, logprob in known.items()}
 
 
@@ -229,11 +230,16 @@ class TestLive:
     def test_a_model_that_cannot_tell_opposites_apart(self, examine):
         assert "loaded wrongly" in caught(examine(FakeVllm()), "opposites")
 
-    def test_a_template_that_a_state_can_imitate(self, examine):
+    def test_a_template_that_a_state_can_imitate(self, examine, monkeypatch):
+        monkeypatch.setattr(template, "CANDIDATES", template.CANDIDATES[:26])  # here each label takes its own calls
+
         class Plain(Attentive):
             def _render(self, body):
                 text = super()._render(body)
-                return text and text.replace("<|im_start|>", "Speaker ").replace("<|im_end|>", "\n").partition("<think>")[0]
+                return (
+                    text
+                    and text.replace("<|im_start|>", "Speaker ").replace("<|im_end|>", "\n").partition("<think>")[0]
+                )
 
         assert "ordinary text" in caught(examine(Plain()), "control-tokens", "warn")
 

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -26,7 +27,7 @@ def paste(world, script, **variables):
     """Run it with programs that only write down their arguments, and return those by program."""
     folder = world.folder / "recorders"
     for name in ("oneletter", "docker", "vllm"):
-        toys.write_tree(folder, {name: f"""#!/bin/sh\nprintf '%s\\0' "$@" > "$0.$$.call"\nenv > "$0.env"\n""".encode()})
+        toys.write_tree(folder, {name: b"""#!/bin/sh\nprintf '%s\\0' "$@" > "$0.$$.call"\nenv > "$0.env"\n"""})
         (folder / name).chmod(0o755)
     env = os.environ | {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"} | variables
     subprocess.run(["sh", "-euc", script + "wait"], env=env, check=True, capture_output=True)
@@ -45,7 +46,8 @@ def test_it_works_with_no_gpu_and_no_docker_and_prints_the_container_that_up_wou
 
     plan = make_plan(load(Selection(name)), this_machine())
     calls = paste(world, result.out)
-    assert [["docker", *call] for call in calls["docker"]] == [sum(plan.container().run_words(), []) + [*plan.container().args]]
+    container = plan.container()
+    assert [["docker", *call] for call in calls["docker"]] == [[*chain(*container.run_words()), *container.args]]
     assert plan.shim_args() in calls["oneletter"]
     assert (["down", name, "--on-low-memory"] in calls["oneletter"]) == name.startswith("spark")
 
@@ -53,7 +55,17 @@ def test_it_works_with_no_gpu_and_no_docker_and_prints_the_container_that_up_wou
 def test_the_pasted_commands_start_a_container_that_up_then_reuses(world, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "engine-secret")
     weights = toys.write_tree(world.folder / AWKWARD, CHECKPOINT)
-    words = ["gpu", "--model", weights, "--set", "weights.rename=true", "--set", "served_name=mine", "--ignore", "opposites"]
+    words = [
+        "gpu",
+        "--model",
+        weights,
+        "--set",
+        "weights.rename=true",
+        "--set",
+        "served_name=mine",
+        "--ignore",
+        "opposites",
+    ]
     script = world.up(*words, "--dry-run").out
     assert "secret" not in script
     world.program("oneletter", f'[ "$1" = serve ] || exec {shlex.quote(sys.executable)} -m oneletter "$@"')
@@ -68,7 +80,9 @@ def test_commands_printed_under_one_home_folder_paste_under_another(offline_worl
     script = offline_world.oneletter("up", "h100", "--dry-run").out
     (call,) = paste(offline_world, script, HOME="/srv/the server")["docker"]
     assert str(offline_world.folder) not in str(call)
-    assert "type=bind,source=/srv/the server/hub,target=/srv/the server/hub,readonly" in [word.replace('"', "") for word in call]
+    assert "type=bind,source=/srv/the server/hub,target=/srv/the server/hub,readonly" in [
+        word.replace('"', "") for word in call
+    ]
 
 
 @settings(max_examples=25)
@@ -97,13 +111,21 @@ def test_a_pod_lays_the_overlay_in_place_and_serves_without_docker(world):
 
 @pytest.fixture
 def compose(offline_world):
-    program = os.environ.get("ONELETTER_TEST_COMPOSE") or shutil.which("docker-compose") or pytest.skip("needs docker-compose")
+    program = (
+        os.environ.get("ONELETTER_TEST_COMPOSE")
+        or shutil.which("docker-compose")
+        or pytest.skip("needs docker-compose")
+    )
 
     def services(*words):
-        (file := offline_world.folder / "compose.yaml").write_text(offline_world.oneletter("up", *words, "--compose").out)
+        (file := offline_world.folder / "compose.yaml").write_text(
+            offline_world.oneletter("up", *words, "--compose").out
+        )
         # `config` only reads the file. It is pointed at a socket that does not exist, so that it can do no more.
         env = {"HOME": str(offline_world.folder), "DOCKER_HOST": "unix:///nonexistent", "VLLM_API_KEY": "engine-secret"}
-        done = subprocess.run([program, "-f", file, "config", "--format", "json"], env=env, capture_output=True, text=True)
+        done = subprocess.run(
+            [program, "-f", file, "config", "--format", "json"], env=env, capture_output=True, text=True
+        )
         assert (done.returncode, done.stderr, "secret" in file.read_text()) == (0, "", False)
         return json.loads(done.stdout.replace("$$", "$"))["services"]
 

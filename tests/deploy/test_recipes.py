@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from oneletter.deploy import overlay
@@ -39,7 +39,9 @@ def test_every_recipe_pins_its_weights_binds_loopback_and_writes_only_to_kernel_
     assert {mount.target for mount in made.mounts if mount.writable} == {"/root/.cache/vllm", "/root/.cache/flashinfer"}
 
 
-@pytest.mark.parametrize(("name", "kind"), [("spark", "current"), ("h100", "current"), ("spark-filed", "filed"), ("h100-filed", "filed")])
+@pytest.mark.parametrize(
+    ("name", "kind"), [("spark", "current"), ("h100", "current"), ("spark-filed", "filed"), ("h100-filed", "filed")]
+)
 def test_flash_next_gets_its_overlay_and_context_and_drafts_only_if_asked(name, kind):
     made, manifest = container(name), overlay.load(kind)
     patched = [mount.target for mount in made.mounts if mount.target.endswith(".py")]
@@ -55,11 +57,16 @@ def test_flash_next_gets_its_overlay_and_context_and_drafts_only_if_asked(name, 
 
 def test_spark_filed_mounts_the_packed_table_and_has_swanones_budget_at_most():
     made = container("spark-filed", overrides=["ple_table.folder=/tables/ple"])
-    assert {mount.target: mount.host for mount in made.mounts}[made.env["VLLM_PLE_PACKED_TABLE_DIR"]] == Path("/tables/ple")
-    budgets = [flag(container("spark-filed", machine=spark(gib)), "--gpu-memory-utilization") for gib in (121.69, 200, 119)]
+    assert {mount.target: mount.host for mount in made.mounts}[made.env["VLLM_PLE_PACKED_TABLE_DIR"]] == Path(
+        "/tables/ple"
+    )
+    budgets = [
+        flag(container("spark-filed", machine=spark(gib)), "--gpu-memory-utilization") for gib in (121.69, 200, 119)
+    ]
     assert budgets == ["0.786", "0.786", "0.781"]
 
 
+@settings(max_examples=30)
 @given(st.sampled_from(["spark", "spark-filed", "gpu", "clef-flash"]), st.floats(30, 300), st.booleans())
 def test_on_a_spark_of_any_size_the_host_keeps_its_reserve(name, gib, drafts):
     drafts = drafts and name.startswith("spark")

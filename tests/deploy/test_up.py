@@ -17,13 +17,16 @@ from oneletter.deploy.background import Background
 from oneletter.deploy.machine import port_is_free
 from oneletter.deploy.plan import Site
 from tests.deploy.overlay import toys
-from tests.deploy.world import CHECKPOINT, FIRST, SECOND, SHARDS
+from tests.deploy.world import CHECKPOINT, FIRST, SECOND, SHARDS, shard
 from tests.support.servers import client, eventually
 
 # The fake's toy model goes by shared words, so it cannot tell a statement from its denial.
 H100, SPARK = [[name, "--ignore", "opposites"] for name in ("h100", "spark")]
 LOADING = ["sh", "-c", "echo loading shards; exec sleep 60", "vllm"]
-QUESTION = {"state": "A refund, please", "questions": {"team": {"type": "choice", "criteria": {"sales": None, "refund": None}}}}
+QUESTION = {
+    "state": "A refund, please",
+    "questions": {"team": {"type": "choice", "criteria": {"sales": None, "refund": None}}},
+}
 
 
 def process(name, role):
@@ -63,6 +66,11 @@ def test_up_gives_a_checked_endpoint_that_a_second_run_reuses_and_down_stops(wor
     report = world.doctor("h100")
     assert [report[check]["status"] for check in ("ports", "image-files", "model")] == ["ok"] * 3
 
+    assert world.up(*H100, "--set", "shim.max-options=5").status == 0
+    with client(result.out.strip()) as restarted:
+        assert restarted.get("/health").json()["limits"]["options"] == 5
+    assert len(world.calls("run", "--detach")) == 1
+
     other = world.up(*H100, "--with", "vision")
     assert (other.status, "other settings" in other.last, world.containers()) == (1, True, {"oneletter-h100": True})
 
@@ -70,6 +78,31 @@ def test_up_gives_a_checked_endpoint_that_a_second_run_reuses_and_down_stops(wor
     assert (world.containers(), world.calls("stop")) == ({}, [["stop", "-t", "30", "oneletter-h100"]])
     assert port_is_free("127.0.0.1", world.shim_port) and port_is_free("127.0.0.1", world.vllm_port)
     assert world.oneletter("down").last == "Nothing to stop"
+
+
+def test_clef_flash_is_relayed_from_vllms_own_route(world, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "engine-secret")
+    world.hub.files |= {"config.json": b"{}", "joint_head_config.json": b"{}", "joint_head.safetensors": shard(b"h")}
+    result = world.up("clef-flash", "--ignore", "opposites")
+    assert (result.status, "ok    repeatability" in result.err) == (0, True), result.err
+    assert any(
+        "/Cloudflare/clef-flash/resolve/8b2e5fd17c09fd49bc2880b805d5323ec7ff4ff3/" in path for path in world.hub.asked
+    )
+    with client(result.out.strip()) as shim:
+        assert shim.get("/health").json()["read"] == "relayed"
+        assert shim.post("/v1/systemone", json=QUESTION).json()["model"] == "clef-flash"
+        assert shim.post("/v1/systemone", json=QUESTION | {"state": "word " * 17000}).status_code == 422
+    assert "secret" not in Site("clef-flash").backends.read_text()
+
+
+def test_the_filed_overlay_and_its_vocabulary_come_from_a_clone_and_the_config_keeps_its_names(world):
+    world.docker(server=["false"])
+    clone = toys.write_tree(world.folder / "a clone", toys.UPSTREAM)
+    world.up("h100-filed", "--from", clone, "--with", "mtp", "--with", "draft-vocab")
+    inside = world.folder / "containers/oneletter-h100-filed"
+    assert toys.read_tree(inside / "site/vllm").items() >= toys.PATCHED.items()
+    assert json.loads((inside / "model/config.json").read_text()) == json.loads(CHECKPOINT["config.json"])
+    assert (world.folder / "state/draft-vocab.txt").read_bytes() == toys.VOCABULARY
 
 
 def test_a_failed_check_keeps_the_loaded_model_and_opens_no_endpoint(world):
@@ -187,7 +220,10 @@ def test_falling_memory_on_a_spark_stops_the_container(world):
     with meanwhile(world.containers, lambda: world.memory(121.69, 4)):
         result = world.up(*SPARK)
     assert result.status == 1 and "the memory watch stopped oneletter-spark with 4.0 GiB available" in result.last
-    assert (world.containers(), world.calls("stop")) == ({"oneletter-spark": False}, [["stop", "-t", "30", "oneletter-spark"]])
+    assert (world.containers(), world.calls("stop")) == (
+        {"oneletter-spark": False},
+        [["stop", "-t", "30", "oneletter-spark"]],
+    )
     world.memory(121.69, 115)
     assert "memory watch stopped" in world.doctor("spark")["host-memory"]["detail"]
 
@@ -211,7 +247,9 @@ def test_ctrl_c_at_any_stage_leaves_nothing_running_and_nothing_half_made(world,
         world.become("spark")
     world.docker(hang_at=stage, architecture="arm64" if os.uname().machine in ("aarch64", "arm64") else "amd64")
     if stage == "download":
-        world.hub.before_sending = lambda name: name == SHARDS[1] and (mark.touch(), eventually(lambda: not mark.exists()))
+        world.hub.before_sending = lambda name: (
+            name == SHARDS[1] and (mark.touch(), eventually(lambda: not mark.exists()))
+        )
     elif stage == "warm-up":
         world.docker(env={"MARK_READS": str(mark)})
     elif stage != "shim":

@@ -28,8 +28,16 @@ def test_a_decision_comes_back_from_a_real_vllm_with_the_overlay_in_place(bare_w
     weights = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"])
     world = bare_world
     rig = {"VENV": str(Path(vllm_python).parents[1]), "DTYPE": "float32", "KV_GIB": "1"}
-    world.docker(site=str(stock_vllm.parent), server=[serve], env=rig | {"OMP_NUM_THREADS": "1", "HOME": str(world.folder)})
-    recipe = {"version": 1, "extends": "gpu", "overlay": "current", "served_name": "small", "weights": {"folder": weights}}
+    world.docker(
+        site=str(stock_vllm.parent), server=[serve], env=rig | {"OMP_NUM_THREADS": "1", "HOME": str(world.folder)}
+    )
+    recipe = {
+        "version": 1,
+        "extends": "gpu",
+        "overlay": "current",
+        "served_name": "small",
+        "weights": {"folder": weights},
+    }
     recipe |= {"env": {"ONELETTER_REPEATABLE": 1}, "args": DISGUISE | {"max-model-len": 4096}}
     (file := world.folder / "small.yaml").write_text(yaml.safe_dump(recipe))
 
@@ -43,7 +51,10 @@ def test_a_decision_comes_back_from_a_real_vllm_with_the_overlay_in_place(bare_w
             reply = server.post("/v1/systemone", json=REQUEST)
         assert reply.status_code == 200, reply.text
         probabilities = reply.json()["answers"]["team"]["probabilities"]
-        assert (set(probabilities), sum(probabilities.values())) == ({"billing", "shipping"}, pytest.approx(1, abs=1e-3))
+        assert (set(probabilities), sum(probabilities.values())) == (
+            {"billing", "shipping"},
+            pytest.approx(1, abs=1e-3),
+        )
 
     assert world.oneletter("down", file).last == "Stopped small"
     assert world.containers() == {} and port_is_free("127.0.0.1", world.vllm_port)

@@ -19,7 +19,11 @@ RECIPES = [recipe for recipe in map(load, map(Selection, names())) if recipe.vll
 CASES = {
     " ".join([recipe.name, *switches]): Selection(recipe.name, switches)
     for recipe in RECIPES
-    for switches in [[], *(["mtp", each] if each == "draft-vocab" else [each] for each in recipe.switches), [*recipe.switches]]
+    for switches in [
+        [],
+        *(["mtp", each] if each == "draft-vocab" else [each] for each in recipe.switches),
+        [*recipe.switches],
+    ]
 }
 MISTAKES = {
     "flag": "args.mamba-cache-mode=align",

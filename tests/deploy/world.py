@@ -102,7 +102,9 @@ class World:
         self.ports = ["--port", str(self.shim_port), "--vllm-port", str(self.vllm_port)]
         self.site = folder / "image"
         self._docker = {"site": str(self.site), "server": [sys.executable, str(HERE / "standin_vllm.py")], "env": {}}
-        self.program("docker", f'exec {shlex.join([sys.executable, "-S", str(HERE / "standin_docker.py"), str(folder)])} "$@"')
+        self.program(
+            "docker", f'exec {shlex.join([sys.executable, "-S", str(HERE / "standin_docker.py"), str(folder)])} "$@"'
+        )
         self.program("nvidia-ctk", "")
         self.become("nvl")
 

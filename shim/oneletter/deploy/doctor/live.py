@@ -113,7 +113,7 @@ async def _exposure(url: str) -> Finding:
         return Finding("exposure", "ok", "vLLM listens on loopback alone")
     async with aclosing(Http(url)) as keyless:
         guarded = (await keyless.get("/v1/models")).status in (401, 403)
-    detail = f"vLLM listens on {open_on[0]}, with {'a key that covers /v1 alone' if guarded else 'no key'}"
+    detail = f"vLLM listens on {open_on[0]}, with {'a key that covers only some routes' if guarded else 'no key'}"
     fix = "start it with --host 127.0.0.1 (BIND=127.0.0.1 in MiaAI Lab's recipe), and open the shim instead"
     return Finding("exposure", "warn" if guarded else "fail", detail, fix)
 
