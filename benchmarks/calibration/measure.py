@@ -5,7 +5,7 @@
 read    reads the first N rows with --step, as `oneletter calibrate` does, into FOLDER/SET.reads.jsonl; it resumes
 table   writes the first N rows as FOLDER/SET.csv, with FOLDER/SET.questions.json, for `oneletter calibrate`
 record  turns FOLDER/SET.reads.jsonl into runs/SET.jsonl.gz
-unseen  sends the rows after the first N to a server that has a profile, into runs/SET-unseen.jsonl; it resumes
+unseen  sends the first N rows, less --skip, to a server with a profile, into runs/SET-unseen.jsonl; it resumes
 """
 
 import argparse
@@ -29,6 +29,7 @@ from oneletter.wire.request import Request, parse_request
 from rescore.samples import Item
 
 TIMEOUT_S = 1800
+CONCURRENCY = 6
 
 
 def _request(item: Item) -> Request:
@@ -46,7 +47,7 @@ async def read(items: Sequence[Item], step: Step, reads: Path, endpoint: str) ->
         with open_journal(reads) as journal:
             journal.switch(source)
             work = missing({"label": list(map(example, items))}, {"label": asked}, journal)
-            await read_all(server, work, journal, concurrency=2, on_progress=lambda *_: None)
+            await read_all(server, work, journal, concurrency=CONCURRENCY, on_progress=lambda *_: None)
 
 
 def table(items: Sequence[Item], path: Path) -> None:
@@ -88,7 +89,7 @@ async def unseen(items: Sequence[Item], out: Path, endpoint: str) -> None:
                 file.write(_line(row | marks | {"tokens": reply.usage.x_computed_tokens}))
 
     async with aclosing(Remote(endpoint, timeout_s=TIMEOUT_S)) as server:
-        await asyncio.gather(work(server), work(server))
+        await asyncio.gather(*(work(server) for _ in range(CONCURRENCY)))
 
 
 def main() -> None:
@@ -98,6 +99,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="the folder that holds the public data sets")
     parser.add_argument("--folder", type=Path, default=Path(), help="for files that hold the rows' text or hashes")
     parser.add_argument("--rows", type=int)
+    parser.add_argument("--skip", type=int, default=0, help="the rows that calibration saw")
     parser.add_argument("--step", choices=LADDER, default="read")
     parser.add_argument("--endpoint", default="http://127.0.0.1:8009")
     given = parser.parse_args()
@@ -110,7 +112,7 @@ def main() -> None:
         case "record":
             record(items[: given.rows], reads, RECORDED / f"{given.set}.jsonl.gz")
         case "unseen":
-            asyncio.run(unseen(items[given.rows :], RECORDED / f"{given.set}-unseen.jsonl", given.endpoint))
+            asyncio.run(unseen(items[given.skip : given.rows], RECORDED / f"{given.set}-unseen.jsonl", given.endpoint))
 
 
 if __name__ == "__main__":

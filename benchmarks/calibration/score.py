@@ -1,11 +1,12 @@
 """The tables of docs/calibration.md, from the recorded runs. It needs no model and no data.
 
-python -m benchmarks.calibration.score [corrections] [layouts] [policies] [unseen]
+python -m benchmarks.calibration.score [TABLE ... | --write]
 """
 
+import argparse
 import json
-import sys
 from collections import Counter
+from pathlib import Path
 from statistics import fmean
 
 import numpy as np
@@ -17,13 +18,17 @@ from oneletter.evaluate.calibration.fitting import fit_correction
 from oneletter.evaluate.calibration.policy import Answers
 from oneletter.evaluate.calibration.procedure import Evidence, Goal, as_given, calibrate
 from oneletter.evaluate.calibration.report import ece, figures
+from oneletter.evaluate.recorded import fill
 from oneletter.wire.reply import Step
 
+PAGE = Path(__file__).parents[2] / "docs/calibration.md"
 SPLITS = FOLDS = 3
+PER_OUTCOME = 15  # with fewer rows, a third is too much to hold out
 BOTH: tuple[Step, ...] = ("options-first", "read")
 
 # Each is a set, the steps that its rows were read with, and the one to correct.
 CORRECTED: list[tuple[str, tuple[Step, ...], Step]] = [
+    ("banking26", ("options-first",), "options-first"),
     ("banking26", BOTH, "read"),
     ("banking26", BOTH, "options-first"),
     ("banking77", ("options-first",), "options-first"),
@@ -31,21 +36,21 @@ CORRECTED: list[tuple[str, tuple[Step, ...], Step]] = [
     ("vader", ("read",), "read"),
 ]
 CALIBRATED: list[tuple[str, tuple[Step, ...], list[Goal]]] = [
-    ("banking26", BOTH, [Goal(bound, budget=budget) for budget in (None, 0.33) for bound in (0.1, 0.2)]),
     ("banking26", ("options-first",), [Goal(0.1), Goal(0.2)]),
-    ("banking77", ("options-first",), [Goal(0.1), Goal(0.2)]),
+    ("banking26", BOTH, [Goal(0.2), Goal(0.2, budget=0.33)]),
+    ("banking77", ("options-first",), [Goal(0.2)]),
     ("nlupp", ("read",), [Goal(0.05), Goal(0.1)]),
-    ("vader", ("read",), [Goal(0.2), Goal(0.4)]),
+    ("vader", ("read",), [Goal(0.4)]),
 ]
 
 
-def held_out(evidence: Evidence, step: Step, seed: int) -> tuple[Answers, list[str]]:
-    """Each third of the rows, corrected by all that `calibrate` would choose and fit on the other two."""
+def held_out(evidence: Evidence, step: Step, count: int, seed: int) -> tuple[Answers, list[str]]:
+    """Each of `count` folds, corrected by all that `calibrate` would choose and fit on the others."""
     reads, labels = evidence.steps[step], evidence.labels
     folds = np.empty_like(labels)
-    folds[np.lexsort((np.random.default_rng(seed).random(len(labels)), labels))] = np.arange(len(labels)) % FOLDS
+    folds[np.lexsort((np.random.default_rng(seed).random(len(labels)), labels))] = np.arange(len(labels)) % count
     corrected, kinds = reads.probabilities.copy(), []
-    for fold in range(FOLDS):
+    for fold in range(count):
         correction = fit_correction(reads.probabilities[folds != fold], labels[folds != fold]).correction
         corrected[folds == fold] = correction.apply(reads.probabilities[folds == fold])
         kinds.append(str(correction.kind))
@@ -57,12 +62,16 @@ def corrections() -> Table:
     for name, steps, step in CORRECTED:
         evidence = load(name, *steps)
         raw = evidence.answers(evidence.steps[step])
-        splits = [held_out(evidence, step, seed) for seed in range(SPLITS)]
+        each_outcome = len(evidence.labels) // len(evidence.outcomes)
+        folds, seeds = (FOLDS, SPLITS) if each_outcome >= PER_OUTCOME else (each_outcome, 1)
+        splits = [held_out(evidence, step, folds, seed) for seed in range(seeds)]
         ((kind, _),) = Counter(kind for _, kinds in splits for kind in kinds).most_common(1)
         accuracy, error = np.mean([(each.accuracy, ece(each) or 0) for each, _ in splits], axis=0)
         change = f"{percent(raw.accuracy)} → {percent(accuracy)}", f"{number(ece(raw))} → {number(error)}"
-        rows.append((name, step, kind, len(raw.top), number(raw.tokens.mean(), 0), *change))
-    return Table(("Set", "Step", "Mostly chosen", "Rows", "Tokens a row", "Accuracy", "ECE"), rows, 3)
+        rows.append(
+            (name, step, kind, len(raw.top), len(raw.top) * (folds - 1) // folds, number(raw.tokens.mean(), 0), *change)
+        )
+    return Table(("Set", "Step", "Mostly chosen", "Rows", "Fitted on", "Tokens a row", "Accuracy", "ECE"), rows, 3)
 
 
 def layouts() -> Table:
@@ -126,10 +135,37 @@ def unseen() -> Table:
     return Table(("Set", "Bound", "Rows", "Automated", "Wrong there", "Accuracy", "Tokens a row"), rows)
 
 
-TABLES = {each.__name__: each for each in (corrections, layouts, policies, unseen)}
+def simulation() -> Table:
+    rows = [
+        (
+            each["shape"],
+            each["rows"],
+            as_given(each["max_error"]),
+            f"{each['broken']} of {each['draws']:,}",
+            percent(each["certified"] / each["draws"]),
+            percent(each["over_half"] / each["draws"]),
+            percent(each["mean_share"]),
+        )
+        for each in json.loads((RECORDED / "simulation.json").read_bytes())
+    ]
+    return Table(("Shape", "Rows", "Bound", "Bound broken", "Certified", "Automating over half", "Mean share"), rows)
+
+
+TABLES = {each.__name__: each for each in (corrections, layouts, policies, unseen, simulation)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Derive the tables of docs/calibration.md from the recorded runs.")
+    parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"some of {', '.join(TABLES)}; default: all")
+    parser.add_argument("--write", action="store_true", help="put them all into the page")
+    given = parser.parse_args()
+    if unknown := set(given.tables) - set(TABLES):
+        parser.error(f"no such table: {', '.join(sorted(unknown))}")
+    tables = {name: TABLES[name]() for name in TABLES if given.write or not given.tables or name in given.tables}
+    print("\n\n".join(map(as_markdown, tables.values())))
+    if given.write:
+        PAGE.write_text(fill(PAGE.read_text(encoding="utf-8"), tables), encoding="utf-8")
+
 
 if __name__ == "__main__":
-    if set(sys.argv[1:]) - set(TABLES):
-        sys.exit(__doc__)
-    for each in sys.argv[1:] or TABLES:
-        print(as_markdown(TABLES[each]()), end="\n\n", flush=True)
+    main()

@@ -1,11 +1,12 @@
 """Run the whole calibration on invented models whose true error is known, and count the broken bounds.
 
-    python -m benchmarks.calibration.simulate [DRAWS_PER_SHAPE]
+    python -m benchmarks.calibration.simulate [DRAWS_PER_SHAPE] > benchmarks/calibration/runs/simulation.json
 
 A draw labels a few hundred rows from a population, calibrates on them, and then measures the certified policy on the
 whole population. Rows are drawn with replacement, so that measurement is the exact truth.
 """
 
+import json
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ import numpy as np
 from oneletter.decide.correction import Floats, normalised
 from oneletter.evaluate.calibration.fitting import Ints
 from oneletter.evaluate.calibration.policy import Reads
-from oneletter.evaluate.calibration.procedure import Evidence, Goal, as_given, calibrate
+from oneletter.evaluate.calibration.procedure import Evidence, Goal, calibrate
 from oneletter.wire.reply import Step
 
 POPULATION = 5000
@@ -122,15 +123,23 @@ def simulate(shape: Shape, draws: int, seed: int = 0) -> Tally:
 
 
 def main(draws: int = 1000) -> None:
-    print("| Shape | Rows | Bound | Bounds broken | Draws certified | Mean share automated | Draws over half |")
-    print("|---|---|---|---|---|---|---|")
+    found = []
     for shape in SHAPES:
         tally = simulate(shape, draws)
-        print(
-            f"| {shape.world.__name__} | {shape.rows} | {as_given(shape.max_error)} | {tally.broken} of {draws} "
-            f"| {(tally.shares > 0).mean():.0%} | {tally.shares.mean():.0%} | {(tally.shares > 0.5).mean():.0%} |",
-            flush=True,
+        found.append(
+            {
+                "shape": shape.world.__name__,
+                "rows": shape.rows,
+                "max_error": shape.max_error,
+                "draws": draws,
+                "broken": tally.broken,
+                "certified": int((tally.shares > 0).sum()),
+                "over_half": int((tally.shares > 0.5).sum()),
+                "mean_share": round(float(tally.shares.mean()), 4),
+            }
         )
+        print(found[-1], file=sys.stderr)
+    print(json.dumps(found, indent=2))
 
 
 if __name__ == "__main__":
