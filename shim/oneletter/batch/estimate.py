@@ -10,7 +10,7 @@ from oneletter.batch.output import Output
 from oneletter.batch.run import Connect, Pace, Watcher, checked_items
 from oneletter.batch.workers import for_each
 from oneletter.decide.decider import Decider
-from oneletter.wire.errors import InvalidRequest, TooLarge
+from oneletter.wire.errors import InvalidRequest, TooLarge, UsageError
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +67,11 @@ async def _cost(job: Job, decider: Decider, item: Item) -> int | str:
         return str(verdict.error)
     try:
         inspection = await decider.inspect(job.request(item.state))
-    except (InvalidRequest, TooLarge) as error:
+    except InvalidRequest as error:
+        if any(problem.type == "not_inspectable" for problem in error.problems):
+            raise UsageError("this model's prompt is written by another server, so --dry-run cannot count it") from None
+        return error.message
+    except TooLarge as error:
         return error.message
     if inspection.fits:
         return inspection.input_tokens

@@ -78,7 +78,7 @@ def batch(
     if out is None and not dry_run:
         raise UsageError("name the table to write with --out, or give --dry-run")
     hints = Hints(encoding, delimiter, header_row, sheet, no_quotes)
-    job = Job.open(table, hints, column or [], read_questions(questions), None if endpoint is None else model)
+    job = Job.open(table, hints, column or [], read_questions(questions), model)
     output = Output(out, prefix, review, review_below, not no_formula_guard) if out else None
     if output:
         output.check(job, also_read=[questions, profile] if profile else [questions])

@@ -54,7 +54,8 @@ export class Api {
 
   /** Whether the server wants a key that we lack. A 401 alone cannot say, since it may be the engine's, passed on. */
   async isLocked() {
-    // An empty request is refused before it reaches any engine: with 401 if the key is wrong, and otherwise with 422.
-    return this.call("inspect", { body: "{}" }).then(() => false, ({ status }) => status === 401);
+    const refuses = (...call) => this.call(...call).then(() => false, ({ status }) => status === 401);
+    // An empty request never reaches an engine.
+    return (await refuses("v1/models")) && refuses("inspect", { body: "{}" });
   }
 }
