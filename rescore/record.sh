@@ -25,25 +25,26 @@ run() {
 sample nlupp
 run rescore nlupp nlupp 2
 sample vader
-run rescore vader vader 2
+run rescore vader vader 6
 
 sample bbh --count 24 --max-chars 300
 run baselines readout bbh 24
-run baselines written bbh 24 --method written --max-tokens 512 --endpoint "$VLLM"
-run baselines reasoned bbh 24 --method reasoned --max-tokens 512 --endpoint "$VLLM"
+run baselines written bbh 24 --method written --max-tokens 384 --endpoint "$VLLM"
+run baselines reasoned bbh 24 --method reasoned --max-tokens 384 --endpoint "$VLLM"
 
-oneletter suite --sizes 256,1024,2048 > "$tasks/retrieval.jsonl"
+oneletter suite --sizes 256,1024 > "$tasks/retrieval.jsonl"
 run rescore retrieval retrieval 2
-oneletter suite --sizes 256,1024,2048 --no-abstain > "$tasks/retrieval-none.jsonl"
-run rescore retrieval-none retrieval-none 2 --options '{"none_of_these": true}'
+oneletter suite --sizes 256,1024 --no-abstain > "$tasks/retrieval-none.jsonl"
+run rescore retrieval-none retrieval-none 6 --options '{"none_of_these": true}'
 
-sample banking77
-run rescore banking77 banking77 2
-
-reread='{"reread": true}' reason='{"reason": {"max_tokens": 192, "deadline_s": 3600}}'
-run rescore bbh-reread bbh 2 --options "$reread"
-run rescore bbh-reason bbh 24 --options "$reason"
-sample banking26 --count 12
+reread='{"reread": 2}' reason='{"reason": {"max_tokens": 192, "deadline_s": 3600}}'
+run rescore bbh-reread bbh 6 --options "$reread"
+sample bbh --count 12 --max-chars 300  # the first 12 of those 24
+run rescore bbh-reason bbh 12 --options "$reason"
+sample banking26 --count 12 --sort  # a reread's first order, which the engine then has cached
 run rescore banking26 banking26 2
 run rescore banking26-reread banking26 2 --options "$reread"
 run rescore banking26-reason banking26 12 --options "$reason"
+
+sample banking77
+run rescore banking77 banking77 2

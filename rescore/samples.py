@@ -123,6 +123,7 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--max-chars", type=int, help="leave out longer texts")
+    parser.add_argument("--sort", action="store_true", help="list the options by name, as JevBench's files do")
     arguments = parser.parse_args()
     try:
         items = sample(SETS[arguments.set](arguments.data), arguments.count, arguments.seed, arguments.max_chars)
@@ -131,7 +132,7 @@ def main() -> None:
     if len(items) != arguments.count:
         sys.exit(f"--count must be from 1 to the number of rows that {arguments.set} can give, {len(items)} here")
     for item in items:
-        print(json.dumps(asdict(item)))
+        print(json.dumps(asdict(item), sort_keys=arguments.sort))
 
 
 if __name__ == "__main__":

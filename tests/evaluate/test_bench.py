@@ -179,6 +179,11 @@ def test_a_killed_run_resumes_with_no_row_lost_or_doubled(bench, peer, tmp_path,
     assert [row["task_id"] for row in read_lines(results)] == [f"t{i}" for i in range(9)]
 
 
+def test_the_manifest_of_a_resumed_run_has_the_most_requests_in_flight(bench, results):
+    bench(3, "--limit", 1), bench(3, "--limit", 2, "--concurrency", 4), bench(3), bench(3, "--concurrency", 9)
+    assert ([row["concurrency"] for row in read_lines(results)], manifest(results)["concurrency"]) == ([1, 4, 1], 4)
+
+
 def test_a_stopped_run_asks_its_failures_again_and_says_so(bench, peer, results):
     peer.answer = in_turn(200, 422, 502, 502, 502)
     assert bench(6).status == 3

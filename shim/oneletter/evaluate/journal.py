@@ -111,6 +111,8 @@ def _resume(path: Path, planned: Manifest, tasks: Mapping[str, Task]) -> Journal
         raise UsageError(f"{path} holds a run with {what}; {_ELSEWHERE}")
     if not answered:
         journal.manifest = planned.model_copy(update={"n_retried": old.n_retried})
+    elif planned.concurrency > old.concurrency and not old.finished_utc:  # the most in flight; each row has its own
+        journal.manifest = journal.manifest.model_copy(update={"concurrency": planned.concurrency})
     return journal
 
 

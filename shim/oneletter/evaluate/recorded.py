@@ -60,6 +60,7 @@ def _pair(name: str, first: Run, run: Run) -> dict[str, object]:
     pair = compare(first, run)
     scores, cost = pair.b.scores, pair.b.cost
     change = {
+        "Plain, same items": f"{pair.a.scores.correct}/{pair.n}",
         "Fixed": pair.fixed,
         "Broken": pair.broken,
         "Points gained (95% interval)": pair.gap,
