@@ -54,6 +54,17 @@ def test_a_table_gets_the_answers_and_token_counts_of_single_requests(batch, shi
     assert batch("--endpoint", shim_url, "--dry-run")["input_tokens"] == tokens
 
 
+def test_a_relayed_model_answers_a_table_but_has_no_dry_run(desk, monkeypatch):
+    models = {"far": {"kind": "systemone", "url": desk.stub.url}}
+    Path("backends.json").write_text(json.dumps({"version": 1, "models": models}))
+    monkeypatch.setenv("SHIM_BACKENDS", "backends.json")
+    desk.table(["last"])
+    refused = desk.run("--dry-run", endpoint=False)
+    assert refused.code == 2 and "cannot count" in refused.err
+    assert desk.run("--model", "far", endpoint=False).code == 0
+    assert desk.rows()[0]["team"] == "sales"
+
+
 def test_the_rows_that_a_dry_run_names_are_those_that_fail(batch, shim_url, fake):
     with Path("assets/examples/tickets.csv").open("a") as file:
         file.write(f"00421,2026-03-04,{'word ' * 9000}\n")

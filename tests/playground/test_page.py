@@ -17,7 +17,7 @@ from tests.clients.kit import output
 from tests.support.servers import eventually, free_port, running, running_shim
 
 MARKUP = "<img src=x onerror=alert(1)><b>&amp;"
-AWKWARD = "it's \"$(touch x)\" `touch x` \\ ${y} 日本語 😀 true\n" + MARKUP
+AWKWARD = 'it\'s "$(touch x)" `touch x` \\ ${y} 日本語 😀 true\n' + MARKUP
 
 
 def button(page, name):
@@ -231,6 +231,7 @@ def test_it_asks_for_the_key_where_there_is_one(page, fake_url):
 
 def test_a_mistake_is_named_and_its_field_gets_the_focus(page, shim_url, fake):
     page.goto(shim_url)
+    expect(page.locator("#server")).to_contain_text("fake-model")
     for name, text, message in [
         ("State", " ", "Type a state"),
         ("Name", "mood", "“mood” is used twice"),

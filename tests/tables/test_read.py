@@ -36,6 +36,8 @@ AS_PEOPLE_SAVE_IT = {
     "title named like a column": f"Text\n\n{CLEAN}".encode(),
     "empty rows": ("\n" + CLEAN.replace("team\n", "team\n\n").replace("billing\n", "billing\n, ,\n") + "\n").encode(),
     "header case and spaces": CLEAN.replace("id,text,team", "ID, Text\u00a0,TEAM ").encode(),
+    "spaces around cells": CLEAN.replace("007", " 007").replace("008,", "008 , ").replace('?"', '?\n"').encode(),
+    "decomposed accents": CLEAN.replace("é", "e\u0301").encode(),
     "trailing delimiters": CLEAN.replace("billing", "billing,").replace("sales", "sales,").encode(),
 }
 

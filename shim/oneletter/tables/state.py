@@ -1,6 +1,7 @@
 """From a row to the state that the model reads."""
 
 import json
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 from oneletter.tables.cells import Cell, as_text, fold, is_empty, unguard
@@ -28,15 +29,17 @@ class States:
         if self._single is not None:
             cell = row.cells[self._single]
             return cell if isinstance(cell, dict | list) else self._text(cell)
+        cells = ((key, row.cells[index]) for key, index in self._fields.items())
         if self._typed:  # only the keys that this line has, so that a state never depends on the other lines
             present = json.loads(row.source or "{}")
-            return {key: row.cells[i] for key, i in self._fields.items() if row.cells[i] is not None or key in present}
-        cells = ((key, row.cells[index]) for key, index in self._fields.items())
+            kept = ((key, cell) for key, cell in cells if cell is not None or key in present)
+            return {key: self._text(cell) if isinstance(cell, str) else cell for key, cell in kept}
         return {key: self._text(cell) for key, cell in cells if key in self._named or not is_empty(cell)}
 
     def _text(self, cell: Cell) -> str:
+        """Without the differences that nobody can see in a spreadsheet, and that would still change the tokens."""
         text = unguard(as_text(cell)) if self._guarded else as_text(cell)
-        return text.replace("\r\n", "\n").replace("\r", "\n")
+        return unicodedata.normalize("NFC", text.strip().replace("\r\n", "\n").replace("\r", "\n"))
 
 
 def is_blank(state: Text) -> bool:
