@@ -154,10 +154,12 @@ def _value(number: str) -> str:
 
 
 def _numbers(prose: list[str], sources: dict[str, str]) -> Checked:
+    def uncited(found: re.Match[str]) -> str:
+        is_citation = all(name in sources or name.isdecimal() for name in _cited(found[1] or found[2], sources))
+        return " " if is_citation else found[0]
+
     def claims(text: str) -> str:
-        for mark in (_URL, _BRACKETED, _LIST_MARKER):
-            text = mark.sub(" ", text)
-        return text
+        return _BRACKETED.sub(uncited, _LIST_MARKER.sub(" ", _URL.sub(" ", text)))
 
     stated = {found[0] for text in sources.values() for found in _NUMBER.finditer(text)}
     # 12,34,56 is a row of cells, and 24.12.2026 a date.
