@@ -79,6 +79,16 @@ async def test_bulk_work_is_never_stalled_for_good(monkeypatch):
     assert bench.started.count("bulk") == 1
 
 
+async def test_bulk_work_gets_a_share_beside_steady_traffic():
+    bench = Bench()
+    await bench.send("ordinary", 1)
+    await bench.send("bulk", 100, "bulk")
+    for _ in range(50):
+        await bench.send("ordinary", 1)
+        await bench.finish(len(bench.running) - 1)
+    assert 8 <= bench.started.count("bulk") <= 13
+
+
 async def test_a_serial_caller_is_never_refused():
     bench = Bench(max_reads=1, max_queue=0)
     for _ in range(2):

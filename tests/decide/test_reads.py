@@ -151,11 +151,12 @@ def test_options_first_computes_a_long_question_once(shim, fake):
 
 
 def test_one_states_reads_carry_one_header_for_the_router(shim, fake):
-    def headers(state):
+    def headers(state, **x_options):
         fake.calls.clear()
-        decide(shim, request(state, **nouls(4)))
+        decide(shim, request(state, x_options, **nouls(4)))
         return {sent.get("x-session-id") for path, _, sent in fake.calls if path == "/v1/completions"}
 
     decide(shim, request())
     assert len(headers("one")) == 1
     assert headers("one") == headers("one") != headers("other")
+    assert headers("one", layout="options-first").isdisjoint(headers("other", layout="options-first"))

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.asking import decide, nouls, on_reads, post, request
 from tests.support.fake_vllm import FakeVllm
-from tests.support.servers import ROOT, client, eventually, free_port, running, shim_process
+from tests.support.servers import ROOT, client, eventually, free_port, listens, running, shim_process
 
 
 def test_the_shim_follows_a_vllm_that_loads_stops_and_returns_as_another(start_shim):
@@ -48,10 +48,6 @@ def test_one_failed_read_cancels_the_rest(start_shim, fake):
 
 @pytest.mark.parametrize("workers", ["1", "2"])
 def test_sigterm_finishes_the_requests_in_flight(fake, fake_url, workers):
-    def refuses(port):
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) != 0
-
     with shim_process("--vllm", fake_url, "--workers", workers) as server, client(server.url) as shim:
         for _ in range(6):
             decide(shim, request())
@@ -62,7 +58,7 @@ def test_sigterm_finishes_the_requests_in_flight(fake, fake_url, workers):
             eventually(lambda: fake.running)
             server.process.terminate()
             try:
-                eventually(lambda: refuses(shim.base_url.port))
+                eventually(lambda: not listens(shim.base_url.port))
             finally:
                 fake.paused = False
         assert len(reply.result()["answers"]) == 40

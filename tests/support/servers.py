@@ -37,6 +37,11 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 class _Server(uvicorn.Server):
     async def main_loop(self):  # uvicorn's own looks for the stop flag only ten times a second
         while not self.should_exit:

@@ -11,7 +11,9 @@ from dataclasses import dataclass, field
 from oneletter.wire.errors import Overloaded
 from oneletter.wire.request import Priority
 
-# Bulk work stands aside while any ordinary request is open, but gets one read this often so that it never stalls.
+# Bulk work stands aside while any ordinary request is open. So that steady traffic does not stall it, it gets one read
+# once this many ordinary requests, or seconds, have gone by.
+_BULK_PATIENCE_REQUESTS = 4
 _BULK_PATIENCE_S = 5.0
 
 
@@ -34,6 +36,8 @@ class _Lane:
     running: int = 0
     questions: int = 0
     last_start: float = 0.0
+    overtaken: int = 0
+    """Requests of a higher priority that have ended since then."""
     turns: deque["Ticket"] = field(default_factory=deque)
 
 
@@ -96,6 +100,7 @@ class Admission:
             yield Ticket(self, lane)
         finally:
             lane.questions -= questions
+            self._bulk.overtaken += lane is self._normal
             self.dispatch()
 
     def dispatch(self) -> None:
@@ -108,14 +113,14 @@ class Admission:
             if not granted.cancelled():
                 granted.set_result(None)
                 lane.running += 1
-                lane.last_start = time.monotonic()
+                lane.last_start, lane.overtaken = time.monotonic(), 0
 
     def _next_lane(self) -> _Lane | None:
         normal, bulk = self._normal, self._bulk
         if normal.running + bulk.running >= normal.limit:
             return None
         if bulk.turns and bulk.running < bulk.limit:
-            overdue = not bulk.running and time.monotonic() - bulk.last_start > _BULK_PATIENCE_S
-            if overdue or not normal.questions:
+            overdue = bulk.overtaken >= _BULK_PATIENCE_REQUESTS or time.monotonic() - bulk.last_start > _BULK_PATIENCE_S
+            if not normal.questions or (overdue and not bulk.running):
                 return bulk
         return normal if normal.turns else None

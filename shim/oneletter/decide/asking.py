@@ -1,14 +1,13 @@
 """Answering one question: a read, and the further steps that were asked for."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from oneletter.decide.admission import Ticket
 from oneletter.decide.effort import Effort, Thinking
 from oneletter.decide.fitted import Fitted
 from oneletter.decide.prompter import Posed, Prompter
 from oneletter.decide.reader import LabelRead, Reader
-from oneletter.engines.engine import Prompt
 from oneletter.readout.answers import build_answer, softmax
 from oneletter.readout.labels import Label
 from oneletter.readout.orders import disagreement, is_clear, pool
@@ -79,7 +78,7 @@ class Asking:
         self.reader.input_tokens += len(prompt) + len(template.close)
         labels = [label.after_a_word() for label in self._labels(posed)]
         async with self.ticket.slot():
-            read = await self.reader.labels(Prompt(prompt.shared, prompt.own + tokens + template.close), labels)
+            read = await self.reader.labels(replace(prompt, own=prompt.own + tokens + template.close), labels)
         return _unshuffled(read, posed), thought.finished
 
     def _labels(self, posed: Posed) -> tuple[Label, ...]:

@@ -88,7 +88,7 @@ class Prompter:
     def framed(self, posed: Posed, head: Tokens, tail: Tokens) -> Prompt:
         if self._layout == "state-first":
             return Prompt(head + self._state, posed.after + tail)
-        return Prompt(head + posed.before, self._state + posed.after + tail)
+        return Prompt(head + posed.before, self._state + posed.after + tail, sticky=False)
 
     def text(self, posed: Posed) -> str:
         return self._template.frame.head + self._state_text.join(posed.texts) + self._template.frame.tail

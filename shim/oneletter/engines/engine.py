@@ -29,6 +29,8 @@ class Prompt:
 
     shared: Tokens
     own: Tokens
+    sticky: bool = True
+    """Whether `shared` is one request's state, best kept on one replica. A recurring question belongs on them all."""
 
     def __len__(self) -> int:
         return len(self.shared) + len(self.own)

@@ -138,7 +138,9 @@ class EmbeddedModel:
         content = [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in chat.user]
         messages = [{"role": "system", "content": [{"type": "text", "text": chat.system}]}] if chat.system else []
         messages.append({"role": "user", "content": content})
-        text = processor.apply_chat_template(messages, add_generation_prompt=True, enable_thinking=False)
+        # A processor warns of any argument that its template does not name.
+        switches = {name: False for name in ("enable_thinking",) if name in str(processor.chat_template)}
+        text = processor.apply_chat_template(messages, add_generation_prompt=True, **switches)
         images = [_upright(part) for part in chat.user if isinstance(part, Picture)]
         return processor(
             text=[text], images=[images] if images else None, add_special_tokens=False, return_tensors="pt"

@@ -99,8 +99,9 @@ class VllmModel:
         }
 
     async def _complete(self, prompt: Prompt, body: Body) -> Completion:
-        affinity = zlib.crc32(struct.pack(f"{len(prompt.shared)}I", *prompt.shared))
-        body["prompt"] = prompt.shared + prompt.own
+        body["prompt"] = tokens = prompt.shared + prompt.own
+        key = prompt.shared if prompt.sticky else tokens
+        affinity = zlib.crc32(struct.pack(f"{len(key)}I", *key))
         response = await self._post("/v1/completions", body, {AFFINITY_HEADER: f"{affinity:08x}"})
         reply = parse(Completion, self._within_context(response))
         if reply.usage.prompt_tokens != len(prompt):
