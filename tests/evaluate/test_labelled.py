@@ -53,3 +53,10 @@ def test_a_bad_row_is_named_before_anything_is_asked(bench, peer, line, said):
 def test_a_table_without_questions_says_what_is_missing(command, peer, tmp_path):
     ended = command("bench", "--tasks", tmp_path / "t.csv", "--endpoint", peer.url, "--results", tmp_path / "r.jsonl")
     assert "needs --questions" in ended.err
+
+
+def test_the_report_can_show_the_tables_text(bench, command, tmp_path):
+    bench("t.csv", CSV, "--column", "text")
+    table = ["--tasks", tmp_path / "t.csv", "--questions", tmp_path / "q.json", "--column", "text"]
+    assert command("rescore", tmp_path / "run.jsonl", *table, "--html", tmp_path / "r.html").status == 0
+    assert ">All well<" in (html := (tmp_path / "r.html").read_text()) and ">How much?<" in html

@@ -162,3 +162,10 @@ def test_reads_and_the_ends_of_thoughts_are_counted(command, tmp_path):
     assert command("rescore", path, "--json").json["cost"]["reads"]["mean"] == 1.5
     for said in (command("rescore", path).out, command("compare", path, path).out):
         assert "1 out of tokens, 2 out of time, 1 finished" in said
+
+
+def test_a_count_is_read_however_it_was_written_and_nothing_else_is(command, tmp_path):
+    counts = [72, 72.0, "72", True, -1, 1.5, "many", 10**400, None]
+    rows = [row(f"t{i}", {"a": 1, "b": 0}, usage={"input_tokens": count}) for i, count in enumerate(counts)]
+    tokens = command("rescore", write_lines(tmp_path / "run.jsonl", rows), "--json").json["cost"]["input_tokens"]
+    assert (tokens["n"], tokens["mean"]) == (3, 72)

@@ -14,12 +14,12 @@ from oneletter.cli import tables
 from oneletter.cli.common import DEFAULT_ENDPOINT, Endpoint, Key, progress, stderr
 from oneletter.evaluate import harness, retrieval, runner
 from oneletter.evaluate.journal import Journal
-from oneletter.evaluate.labelled import labelled_tasks
+from oneletter.evaluate.labelled import open_tasks
 from oneletter.evaluate.lines import plain
 from oneletter.evaluate.manifest import Manifest
 from oneletter.evaluate.rows import Method
-from oneletter.evaluate.tasks import Task, read_tasks, task_paths
-from oneletter.files import read_questions, replacing
+from oneletter.evaluate.tasks import task_paths
+from oneletter.files import replacing
 from oneletter.tables.table import Hints
 from oneletter.wire.errors import InvalidRequest, UsageError
 from oneletter.wire.request import Options, validate
@@ -39,19 +39,6 @@ def _options(text: str | None) -> dict[str, Any]:
     except InvalidRequest as error:
         raise UsageError(f"--options: {error.message}") from None
     return dict(given)
-
-
-def _items(files: list[Path], questions: Path | None, columns: list[str], hints: Hints) -> list[Task]:
-    if questions is None:
-        if columns or any(file.suffix.lower() in (".csv", ".tsv", ".xlsx") for file in files):
-            raise UsageError("a labelled table needs --questions, the file that says what to ask about each row")
-        return read_tasks(files)
-    if len(files) != 1:
-        raise UsageError("with --questions, --tasks names one labelled table")
-    items, empty = labelled_tasks(files[0], read_questions(questions), columns, hints)
-    if empty:
-        stderr.print(f"Left out {empty} empty label cells.")
-    return items
 
 
 def _run(plan: runner.Plan) -> Manifest:
@@ -115,8 +102,11 @@ def bench(
     if options and method != "readout":
         raise UsageError("--options goes with --method readout only")
     files = task_paths([*tasks, *context.args])
+    items, empty = open_tasks(files, questions, column or [], Hints(encoding, delimiter, header_row, sheet, no_quotes))
+    if empty:
+        stderr.print(f"Left out {empty} empty label cells.")
     plan = runner.Plan(
-        tasks=_items(files, questions, column or [], Hints(encoding, delimiter, header_row, sheet, no_quotes)),
+        tasks=items,
         files=[*files, questions] if questions else files,
         endpoint=endpoint,
         results=results,

@@ -7,14 +7,17 @@ from typing import Annotated
 
 import typer
 
+from oneletter.cli import tables
 from oneletter.cli.common import AsJson, stderr
 from oneletter.evaluate import compare as pairing
 from oneletter.evaluate import report
 from oneletter.evaluate.blocks import as_text
 from oneletter.evaluate.board import DEFAULT_PRICE, Assumptions, EndpointKind
 from oneletter.evaluate.items import load_run
+from oneletter.evaluate.labelled import open_tasks
 from oneletter.evaluate.summary import summarise
-from oneletter.evaluate.tasks import Task, tasks_by_id
+from oneletter.evaluate.tasks import task_paths, tasks_by_id
+from oneletter.tables.table import Hints
 from oneletter.wire.errors import UsageError
 
 app = typer.Typer()
@@ -22,14 +25,14 @@ _MORE_TASKS = {"allow_extra_args": True}  # what a shell makes of --tasks public
 
 Tasks = Annotated[
     list[str] | None,
-    typer.Option("--tasks", metavar="FILES", help="The task files, which the harness's own results need."),
+    typer.Option("--tasks", metavar="FILES", help="The run's tasks. The harness's own results need them."),
 ]
 
 
-def _tasks(values: list[str] | None, context: typer.Context) -> dict[str, Task] | None:
+def _task_files(values: list[str] | None, context: typer.Context) -> list[str]:
     if context.args and not values:
         raise UsageError(f"{context.args[0]} is one file too many; task files go after --tasks")
-    return tasks_by_id([*(values or ()), *context.args])
+    return [*(values or ()), *context.args]
 
 
 @app.command(context_settings=_MORE_TASKS)
@@ -45,13 +48,25 @@ def rescore(
     ] = None,
     price_out_per_m: Annotated[float | None, typer.Option(min=0, help="USD per million output tokens.")] = None,
     cost_axis: Annotated[float | None, typer.Option(min=0, max=100, help="Assume this Cost axis instead.")] = None,
+    questions: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="As for bench, where --tasks is a labelled table.")
+    ] = None,
+    column: tables.Columns = None,
+    encoding: tables.Encoding = None,
+    delimiter: tables.Delimiter = None,
+    header_row: tables.HeaderRow = None,
+    sheet: tables.Sheet = None,
+    no_quotes: tables.NoQuotes = False,
 ) -> None:
     """Score a recorded run, with no model."""
     if html and html.suffix.lower() not in (".html", ".htm"):  # so that a slip cannot replace a run with a page
         raise UsageError("--html must name a file that ends in .html")
     if not all(math.isfinite(value or 0) for value in (price_in_per_m, price_out_per_m, cost_axis)):
         raise UsageError("prices and --cost-axis must be finite numbers")
-    known = _tasks(tasks, context)
+    known = None
+    if (files := task_paths(_task_files(tasks, context))) or questions:
+        items, _ = open_tasks(files, questions, column or [], Hints(encoding, delimiter, header_row, sheet, no_quotes))
+        known = {task.id: task for task in items}
     run = load_run(results, known)
     summary = summarise(run, Assumptions(endpoint_kind, price_in_per_m, price_out_per_m, cost_axis))
     if html:
@@ -71,6 +86,6 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Pair two runs by item, and say whether the gap is more than noise."""
-    known = _tasks(tasks, context)
+    known = tasks_by_id(_task_files(tasks, context))
     comparison = pairing.compare(load_run(a, known), load_run(b, known))
     print(json.dumps(comparison.to_json(), indent=2) if as_json else as_text(pairing.sections(comparison)))

@@ -11,10 +11,12 @@ from oneletter.evaluate.board import weighted
 from oneletter.evaluate.items import Item
 from oneletter.evaluate.tasks import TYPES
 
+RULES = (
+    "A yes/no answer between 0.2 and 0.8 is wrong, and a score with no valid answer has the largest error, 1."
+    " v1.6 clips at 0 and measures scores against always answering mid-scale; v1.7 also fails answers after 10 s."
+)
 NOTE = (
     "An estimate from public items, by the published method: the board adds sealed items, and its scorer is not public."
-    " A yes/no answer between 0.2 and 0.8 is wrong, and a score with no valid answer has the largest error, 1."
-    " v1.6 clips at 0 and measures scores against always answering mid-scale; v1.7 also fails answers after 10 s."
 )
 _WEIGHTS = {"easy": 0.1, "standard": 0.2, "judge": 0.3, "hard": 0.4, "": 1}
 _YES, _NO = 0.8, 0.2

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from oneletter.evaluate.tasks import Task
+from oneletter.evaluate.tasks import Task, read_tasks
+from oneletter.files import read_questions
 from oneletter.tables.labels import Labels
 from oneletter.tables.read import open_table
 from oneletter.tables.state import States, is_blank
@@ -42,3 +43,16 @@ def labelled_tasks(
     if not tasks:
         raise UsageError(f"{path} has no labelled rows; put the right answers in a column named after each question")
     return tasks, empty
+
+
+def open_tasks(
+    files: Sequence[Path], questions: Path | None, columns: Sequence[str], hints: Hints
+) -> tuple[list[Task], int]:
+    """What `--tasks` names: task files, or with `--questions` a labelled table. Also counts its empty label cells."""
+    if questions is None:
+        if columns or any(file.suffix.lower() in (".csv", ".tsv", ".xlsx") for file in files):
+            raise UsageError("a labelled table needs --questions, the file that says what to ask about each row")
+        return read_tasks(files), 0
+    if len(files) != 1:
+        raise UsageError("with --questions, --tasks names one labelled table")
+    return labelled_tasks(files[0], read_questions(questions), columns, hints)

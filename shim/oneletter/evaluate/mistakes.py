@@ -1,6 +1,5 @@
 """The page that `rescore --html` writes: the summary, and where the mistakes are."""
 
-import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from oneletter.evaluate.lines import plain
 from oneletter.evaluate.page import write_page
 from oneletter.evaluate.summary import Summary, calls
 from oneletter.evaluate.tasks import Task
+from oneletter.readout.prompt import as_text
 
 _MOST_ROWS = 25
 _EXCERPT = 300
@@ -26,20 +26,20 @@ def _confusions(items: Sequence[Item], wrong: Sequence[Item]) -> list[Block]:
     return [f"The {len(rows)} most frequent of {len(pairs)}.", table] if len(rows) < len(pairs) else [table]
 
 
-def _excerpt(task: Task) -> str:
-    state = task.state if isinstance(task.state, str) else json.dumps(task.state, ensure_ascii=False)
-    return plain(" ".join(state.split()), _EXCERPT)
+def _excerpts(task: Task) -> list[str]:
+    texts = (task.state, task.question.get("instructions") or "")
+    return [plain(" ".join(as_text(text).split()), _EXCERPT) for text in texts]
 
 
 def _confidently_wrong(wrong: Sequence[Item], tasks: Mapping[str, Task] | None) -> list[Block]:
     surest = sorted(wrong, key=lambda item: -(item.top or 0))[:_MOST_ROWS]
-    header = ["Item", *(["Text"] if tasks else []), "Gold answer", "Answered", "Probability"]
+    header = ["Item", *(["Text", "Question"] if tasks else []), "Gold answer", "Answered", "Probability"]
     rows = [
-        [item.id, *([_excerpt(tasks[item.id])] if tasks else []), item.gold, item.predicted, percent(item.top)]
+        [item.id, *(_excerpts(tasks[item.id]) if tasks else []), item.gold, item.predicted, percent(item.top)]
         for item in surest
     ]
     hint = "" if tasks else " Rescore with --tasks to see their text."
-    lead = f"The {len(rows)} surest of {len(wrong)} wrong answers. Some may be wrong labels.{hint}"
+    lead = f"{len(rows)} of the {len(wrong)} wrong answers, surest first. Some may be wrong labels.{hint}"
     return [lead, Table(header, rows, text_columns=len(header) - 1)]
 
 

@@ -1,6 +1,7 @@
 """Tables that set several recorded runs side by side. The docs' figures are these."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -14,12 +15,12 @@ from oneletter.wire.errors import UsageError
 
 def accuracy_table(runs: Mapping[str, Run]) -> Table:
     scores = scores_table("Sample", {name: Scores.of(run.items) for name, run in runs.items()})
-    masses = [Spread.of(item.label_mass for item in run.items) for run in runs.values()]
-    rows = [
-        [*row, number(mass.mean if mass else None), number(mass.min if mass else None)]
-        for row, mass in zip(scores.rows, masses, strict=True)
-    ]
-    return Table([*scores.header, "Label mass, mean", "Label mass, least"], rows)
+    rows = []
+    for row, run in zip(scores.rows, runs.values(), strict=True):
+        mass = Spread.of(item.label_mass for item in run.items)
+        guess = max(Counter(item.gold for item in run.items).values()) / len(run.items)
+        rows.append([*row, percent(guess), number(mass and mass.mean), number(mass and mass.min)])
+    return Table([*scores.header, "Commonest answer", "Label mass, mean", "Label mass, least"], rows)
 
 
 def with_cap(run: Run, cap: int) -> Run:

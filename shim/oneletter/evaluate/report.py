@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from oneletter.evaluate.blocks import Block, Section, Table, number, percent
 from oneletter.evaluate.board import Board
-from oneletter.evaluate.competence import NOTE
+from oneletter.evaluate.competence import NOTE, RULES
 from oneletter.evaluate.summary import Cost, Retrieval, Scores, Spread, Summary
 
 _ENDINGS = {"budget": "out of tokens", "deadline": "out of time"}
@@ -149,5 +149,5 @@ def sections(summary: Summary) -> list[Section]:
         rows = [[kind, c.n, *(number(v, 1) for v in (c.v15, c.v16, c.v17))] for kind, c in summary.competence.items()]
         note = NOTE if summary.board else "An estimate by JevBench's method, on items that are not JevBench's."
         table = Table(["Type", "Items", "v1.5", "v1.6", "v1.7"], rows)
-        found.append(Section("Competence (an estimate; 0 is chance, 100 is perfect)", [table, note]))
+        found.append(Section("Competence (an estimate; 0 is chance, 100 is perfect)", [table, note, RULES]))
     return found

@@ -1,10 +1,11 @@
 """Results files: one row an item. Ours, the JevBench harness's and swanOne's share one shape."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, TypeAdapter, ValidationError
 
 from oneletter.evaluate.lines import Line, amend, plain, read_lines
 from oneletter.evaluate.tasks import QuestionType, Tags, Task, check_labels, tier_of
@@ -26,6 +27,7 @@ Format = Annotated[int, AfterValidator(_readable)]
 _MOST = 10**15  # past any real time, price or count, and far from overflowing a sum
 _Amount = Annotated[float, Field(ge=0, le=_MOST, allow_inf_nan=False)]
 _Count = Annotated[int, Field(ge=0, le=_MOST)]
+_COUNT: TypeAdapter[int] = TypeAdapter(_Count)
 
 
 class Row(BaseModel):
@@ -99,7 +101,14 @@ class Row(BaseModel):
     @property
     def counts(self) -> dict[str, int]:
         """What the server reported in `usage`, less anything that cannot be a count."""
-        return {name: value for name, value in (self.usage or {}).items() if type(value) is int and 0 <= value <= _MOST}
+        counts = {}
+        for name, value in (self.usage or {}).items():
+            if type(value) is int and 0 <= value <= _MOST:
+                counts[name] = value
+            elif isinstance(value, float | str):  # 72.0 or "72", as other tools write a count back
+                with suppress(ValidationError):
+                    counts[name] = _COUNT.validate_python(value)
+        return counts
 
     def to_line(self) -> bytes:
         return self.model_dump_json().encode()[:-1] + b',"format":%d}\n' % self.format
