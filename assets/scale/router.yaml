@@ -11,7 +11,10 @@ spec:
       containers:
         - name: nginx
           image: nginx:1.28-alpine
-          command: [nginx, -e, stderr, -c, /config/nginx.conf, -g, "daemon off;"]
+          command:  # the file listens on loopback, and a pod has to listen on its own address
+            - sh
+            - -c
+            - sed s/127.0.0.1:8080/8080/ /config/nginx.conf > /tmp/nginx.conf && exec nginx -c /tmp/nginx.conf -g 'daemon off;'
           ports: [{containerPort: 8080}]
           readinessProbe: {tcpSocket: {port: 8080}}
           resources: {requests: {cpu: 250m, memory: 256Mi}}

@@ -20,7 +20,7 @@ def router(replicas):
         text = (ROOT / "assets/scale/nginx.conf").read_text().replace("/tmp/", f"{folder}/")
         text = re.sub(r"vllm-(\d):8000", lambda found: replicas[int(found[1])].removeprefix("http://"), text)
         config = Path(folder) / "nginx.conf"
-        config.write_text(text.replace("listen 8080", f"listen 127.0.0.1:{port}"))
+        config.write_text(text.replace(":8080", f":{port}"))
         with subprocess.Popen([NGINX, "-e", "stderr", "-c", config, "-g", "daemon off;"]) as nginx:
             try:
                 eventually(lambda: listens(port) or nginx.poll() is not None)
