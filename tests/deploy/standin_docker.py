@@ -124,6 +124,7 @@ def describe(folder):
     return {"State": state, "Config": {"Labels": json.loads((folder / "labels").read_text())}}
 
 
+signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback, as with the real one
 with (FOLDER / "calls").open("a") as calls:
     print(json.dumps(WORDS), file=calls)
 if WORLD.get("daemon_down"):

@@ -46,6 +46,7 @@ class TestMachine:
             ("args.gpu-memory-utilization=0.6", "memory-budget", "between 0.683 and 0.786"),
             ("on_spark.max_share=null", "memory-budget", "with no budget set"),
             ("args.engram-config=null", "table-offload", "disk_offload"),
+            ("args.engram-config.disk_offload=no", "table-offload", "disk_offload"),
             ("args.safetensors-load-strategy=eager", "table-offload", "lazy"),
             ("env.MAX_JOBS=20", "compiler-jobs", "MAX_JOBS=2"),
             ("args.host=0.0.0.0", "exposure", "127.0.0.1"),

@@ -137,7 +137,8 @@ def test_compose_accepts_the_file_and_reads_the_same_container(compose, name):
     services = compose(name)
     plan = make_plan(load(Selection(name)), this_machine())
     vllm, shim, wanted = services["vllm"], services["shim"], plan.container()
-    assert (vllm["image"], vllm["command"], shim["command"]) == (wanted.image, [*wanted.args], plan.shim_args())
+    assert (vllm["image"], vllm["command"]) == (wanted.image, [*wanted.args])
+    assert shim["command"] == plan.shim_args(*(each["target"] for each in shim.get("volumes", ())))
     assert vllm["environment"] == {**wanted.env, "VLLM_API_KEY": "engine-secret"}
     mounts = [(Path(each["source"]), each["target"], not each.get("read_only")) for each in vllm["volumes"]]
     assert mounts == [(each.host, each.target, each.writable) for each in wanted.mounts]
@@ -151,5 +152,8 @@ def test_compose_keeps_awkward_paths_and_gives_the_shim_its_files(compose):
     services = compose("gpu", "--model", folder, *(word for change in changes for word in ("--set", change)))
     assert services["vllm"]["volumes"][0]["source"] == folder
     assert services["vllm"]["deploy"]["resources"]["reservations"]["devices"][0]["device_ids"] == ["0", "2"]
-    mounts = {each["source"]: bool(each.get("read_only")) for each in services["shim"]["volumes"]}
-    assert mounts == {f"{folder}/profile.json": True, f"{folder}/logs": False}
+    shim = services["shim"]
+    assert [(each["source"], each["target"], bool(each.get("read_only"))) for each in shim["volumes"]] == [
+        (f"{folder}/profile.json", shim["environment"]["SHIM_PROFILE"], True),
+        (f"{folder}/logs", shim["environment"]["SHIM_RECORD"].removesuffix("/decisions.log"), False),
+    ]

@@ -108,6 +108,7 @@ def test_a_recipe_file_extends_ours_with_paths_beside_itself():
         ("args.--max-model-len=8k", "--max-model-len", "8k"),
         ("args.moe-backend=null", "--moe-backend", None),
         ("args.engram-config.use_thp=true", "--engram-config", '{"cpu_offload":true,"use_thp":true}'),
+        ("args.engram-config.cpu_offload=False", "--engram-config", '{"cpu_offload":false}'),
         ("args.chat-template=a=b c", "--chat-template", "a=b c"),
     ],
 )

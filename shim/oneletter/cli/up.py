@@ -81,7 +81,7 @@ def up(
     elif dry_run or compose or pod:
         require(check_flags(plan), selection.ignored)
         render = script.compose_file if compose else script.pod_commands if pod else script.docker_commands
-        print(render(plan, selection), end="")
+        typer.echo(render(plan, selection).encode(errors="surrogateescape"), nl=False)  # paths, whatever the locale
     else:
         launcher.up(plan)
         stderr.print(f"{plan.recipe.model} is ready; stop it with `oneletter down {plan.site.name}`")

@@ -23,7 +23,7 @@ from oneletter.wire.errors import EngineError, OneletterError, SetupError
 
 _LOG_LINES = 25
 _REPORT_EVERY_S = 10
-_POLL_S = (0.05, 2.0)  # first, and at most
+_POLL_S = (0.2, 2.0)  # first, and at most
 _SHIM_START_S = 120
 
 
@@ -112,7 +112,7 @@ class Launcher:
         if plan.spark_gib and not watch.process():
             watch.start(["down", plan.site.name, "--on-low-memory"], {})
         try:
-            asyncio.run(self._await_vllm(plan))
+            self._await_vllm(plan)
             self.say("Warming up: the first decision compiles kernels")
             self._require(asyncio.run(live.check_plan(plan)))
             self._start_shim(plan)
@@ -124,21 +124,17 @@ class Launcher:
             kept = f"vLLM is still running: run this again to reuse it{how}, or `oneletter down {plan.site.name}`"
             raise SetupError(f"{error.message}. {kept}") from None
 
-    async def _await_vllm(self, plan: Plan) -> None:
+    def _await_vllm(self, plan: Plan) -> None:
         shown, reported = "", 0.0
-        async with aclosing(Http(plan.vllm_url, timeout_s=5)) as vllm:
-            for elapsed, pause in _polls(plan.recipe.start_timeout_s):
-                if not ((state := docker.state(plan.site.container)) and state.running):
-                    raise SetupError("vLLM has stopped")
-                if await _status(vllm) == 200:
-                    return
-                if elapsed - reported >= _REPORT_EVERY_S:
-                    line = "".join(docker.last_lines(plan.site.container, 1, hiding=KEY_VARIABLE))
-                    self.say(
-                        f"{elapsed // 60:3.0f}:{int(elapsed % 60):02} {'loading' if line == shown else line[:150]}"
-                    )
-                    shown, reported = line, elapsed
-                await asyncio.sleep(pause)
+        for elapsed in _polls(plan.recipe.start_timeout_s):
+            if not ((state := docker.state(plan.site.container)) and state.running):
+                raise SetupError("vLLM has stopped")
+            if asyncio.run(_health(plan.vllm_url)) == 200:
+                return
+            if elapsed - reported >= _REPORT_EVERY_S:
+                line = "".join(docker.last_lines(plan.site.container, 1, hiding=KEY_VARIABLE))
+                self.say(f"{elapsed // 60:3.0f}:{int(elapsed % 60):02} {'loading' if line == shown else line[:150]}")
+                shown, reported = line, elapsed
         raise SetupError(f"vLLM is not ready after {plan.recipe.start_timeout_s:g} s (start_timeout_s)")
 
     def _require_alive(self, site: Site) -> None:
@@ -162,7 +158,8 @@ class Launcher:
             plan.write_backends()
             self.say(f"Starting the shim; its log is {shim.log}")
             shim.start(plan.shim_args(), env)
-        asyncio.run(_await_shim(plan, shim))
+        _await_shim(plan, shim)
+        asyncio.run(_first_decision(plan))
 
     def _require(self, findings: Iterable[Finding]) -> None:
         found = list(findings)
@@ -210,31 +207,35 @@ def _alone(site: Site) -> Iterator[None]:
         yield
 
 
-async def _await_shim(plan: Plan, shim: Background) -> None:
-    key = reveal(plan.shim.api_key)
-    async with aclosing(Http(plan.shim_url, key=key)) as http, aclosing(Remote(plan.shim_url, key=key)) as remote:
-        for _, pause in _polls(_SHIM_START_S):
-            if await _status(http) is not None:
-                try:
-                    await remote.decide(live.WARM_UP)
-                except OneletterError as error:
-                    raise SetupError(f"the shim gave no decision: {error.message}") from None
-                return
-            if not shim.process():
-                raise SetupError(f"the shim did not start: {shim.last_line()}")
-            await asyncio.sleep(pause)
+def _await_shim(plan: Plan, shim: Background) -> None:
+    for _ in _polls(_SHIM_START_S):
+        if asyncio.run(_health(plan.shim_url)) is not None:
+            return
+        if not shim.process():
+            raise SetupError(f"the shim did not start: {shim.last_line()}")
     raise SetupError(f"the shim is not listening after {_SHIM_START_S} s; see {shim.log}")
 
 
-async def _status(server: Http) -> int | None:
-    try:
-        return (await server.get("/health")).status
-    except EngineError:
-        return None
+async def _first_decision(plan: Plan) -> None:
+    async with aclosing(Remote(plan.shim_url, key=reveal(plan.shim.api_key))) as remote:
+        try:
+            await remote.decide(live.WARM_UP)
+        except OneletterError as error:
+            raise SetupError(f"the shim gave no decision: {error.message}") from None
 
 
-def _polls(limit_s: float) -> Iterator[tuple[float, float]]:
-    """The seconds so far, and how long to pause: a tenth of that, within bounds."""
+async def _health(url: str) -> int | None:
+    """Only this runs in an event loop, which would put off a Ctrl-C that came during a call to Docker, or lose it."""
+    async with aclosing(Http(url, timeout_s=5)) as server:
+        try:
+            return (await server.get("/health")).status
+        except EngineError:
+            return None
+
+
+def _polls(limit_s: float) -> Iterator[float]:
+    """The seconds so far, with a pause of a tenth of that in between, within bounds."""
     start = time.monotonic()
     while (elapsed := time.monotonic() - start) < limit_s:
-        yield elapsed, min(max(elapsed / 10, _POLL_S[0]), _POLL_S[1])
+        yield elapsed
+        time.sleep(min(max(elapsed / 10, _POLL_S[0]), _POLL_S[1]))

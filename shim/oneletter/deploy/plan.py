@@ -105,8 +105,9 @@ class Plan:
     @property
     def fingerprint(self) -> str:
         """Of whatever needs a new container when it changes. It holds for commands pasted under another home folder."""
-        settings = {"image", "gpus", "overlay", "weights", "served_name", "ple_table", "draft_vocab", "env", "args"}
-        text = json.dumps(self.recipe.model_dump(mode="json", include=settings), sort_keys=True)
+        settings = {"image", "gpus", "overlay", "weights", "served_name", "ple_table", "draft_vocab", "env"}
+        flags = sorted(_flag_words(*each) for each in self.recipe.args.items())
+        text = json.dumps([self.recipe.model_dump(mode="json", include=settings), flags], sort_keys=True)
         return hashlib.sha256(without_home(text).encode()).hexdigest()[:12]
 
     def seeing(self, files: Iterable[Path]) -> "Plan":
@@ -143,10 +144,11 @@ class Plan:
             args=tuple(args),
         )
 
-    def shim_args(self) -> list[str]:
+    def shim_args(self, backends: str | None = None) -> list[str]:
+        """`backends` is where a container sees the file of back ends."""
         engine = ["--vllm", self.vllm_url, "--model", self.recipe.model]
         if self.recipe.relay:
-            engine = ["--backends", str(self.site.backends)]
+            engine = ["--backends", backends or str(self.site.backends)]
         return ["serve", *engine, "--host", self.shim.host, "--port", str(self.shim.port)]
 
     def write_backends(self) -> None:

@@ -195,6 +195,8 @@ def _read(path: Path, depth: int = 0) -> Tree:
     tree = read_document(path)
     if not isinstance(tree, dict) or "version" not in tree:
         raise UsageError(f"{path} is not a recipe: it must be a mapping with `version: {FORMAT_VERSION}`")
+    if str(tree["version"]).isdecimal():
+        tree["version"] = int(tree["version"])
     if isinstance(tree["version"], int) and tree["version"] > FORMAT_VERSION:
         raise UsageError(f"{path} is a version {tree['version']} recipe; upgrade oneletter to read it")
     if depth > _MAX_DEPTH:
@@ -218,11 +220,18 @@ def _anchored(tree: Tree, folder: Path) -> Tree:
 def _spelt(tree: Tree) -> Tree:
     """vLLM takes `--api_key` for `--api-key`. With one spelling, an override replaces its flag and checks find it."""
     flags = {
-        section: {key.lstrip("-").replace("_", "-"): value for key, value in tree[section].items()}
+        section: {key.lstrip("-").replace("_", "-"): _truths(value) for key, value in tree[section].items()}
         for section in ("args", "shim")
         if isinstance(tree.get(section), dict)
     }
     return tree | flags
+
+
+def _truths(value: Any) -> Any:
+    """True and False as Python and YAML 1.1 write them, which would otherwise reach vLLM as text."""
+    if isinstance(value, dict):
+        return {key: _truths(each) for key, each in value.items()}
+    return value.lower() == "true" if value in ("True", "TRUE", "False", "FALSE") else value
 
 
 def _merged(base: Mapping[str, Any], change: Mapping[str, Any]) -> Tree:

@@ -18,6 +18,7 @@ from oneletter.deploy.recipe import Selection
 from oneletter.files import shipped
 
 _SAME_PATH_MOUNT = re.compile(r'type=bind,("?)source=(.*),\1target=\2(,readonly)?$', re.DOTALL)
+_BACKENDS_INSIDE = "/backends.json"
 _PASS_KEY = f'SHIM_VLLM_API_KEY="${{{KEY_VARIABLE}:-}}"'
 
 
@@ -74,28 +75,31 @@ def compose_file(plan: Plan, selection: Selection) -> str:
 
 
 def _shim_service(plan: Plan) -> dict[str, object]:
+    """Its files are not mounted at the host's paths, since it is not root and those may be under /root."""
     checkout = shipped("assets").parent
-    built_from = {"build": _literal(str(checkout))} if (checkout / "Dockerfile").is_file() else {}
-    files = {"SHIM_PROFILE": plan.shim.profile, "SHIM_BACKENDS": plan.site.backends if plan.recipe.relay else None}
-    paths = {name: path.absolute() for name, path in files.items() if path}
-    mounts, owner = [Mount(path, str(path)) for path in paths.values()], {}
-    if plan.shim.record:  # the log is its owner's alone, so the shim runs as the user who will read it
-        log = paths["SHIM_RECORD"] = plan.shim.record.absolute()
-        mounts.append(Mount(log.parent, str(log.parent), writable=True))
-        owner = {"user": f"{os.getuid()}:{os.getgid()}"}
+    extras: dict[str, object] = {"pull_policy": "never"}  # a registry's `oneletter` would be a stranger's
+    if (checkout / "Dockerfile").is_file():
+        extras = {"build": _literal(str(checkout)), "pull_policy": "build"}
+    env, mounts = plan.shim_env(), []
     keys = {"SHIM_API_KEY": None, "SHIM_VLLM_API_KEY": f"${{{KEY_VARIABLE}:-}}"}
-    if plan.recipe.relay:  # the file of back ends names this variable
-        keys[KEY_VARIABLE] = None
+    if plan.recipe.relay:
+        mounts.append(Mount(plan.site.backends, _BACKENDS_INSIDE))
+        keys[KEY_VARIABLE] = None  # that file names it
+    if profile := plan.shim.profile:
+        env["SHIM_PROFILE"] = f"/profile/{profile.name}"
+        mounts.append(Mount(profile.absolute(), env["SHIM_PROFILE"]))
+    if log := plan.shim.record:
+        env["SHIM_RECORD"] = f"/record/{log.name}"
+        mounts.append(Mount(log.absolute().parent, "/record", writable=True))
+        extras["user"] = f"{os.getuid()}:{os.getgid()}"  # only the log's owner may read it
     return {
         "image": f"oneletter:{__version__}",
-        **built_from,
-        **owner,
-        "pull_policy": "build" if built_from else "never",  # a registry's `oneletter` would be a stranger's
+        **extras,
         "network_mode": "host",
         "depends_on": {"vllm": {"condition": "service_healthy"}},
-        "environment": _literals(plan.shim_env() | {name: str(path) for name, path in paths.items()}) | keys,
+        "environment": _literals(env) | keys,
         "volumes": [_volume(mount) for mount in mounts],
-        "command": [_literal(word) for word in plan.shim_args()],
+        "command": [_literal(word) for word in plan.shim_args(_BACKENDS_INSIDE)],
     }
 
 

@@ -35,7 +35,7 @@ def is_loopback(host: str) -> bool:
 
 
 def table_is_on_disk(recipe: Recipe) -> bool:
-    return bool(recipe.ple_table or recipe.flags.engram_config.get("disk_offload"))
+    return bool(recipe.ple_table) or recipe.flags.engram_config.get("disk_offload") is True
 
 
 def _exposure(plan: Plan) -> Finding:

@@ -62,7 +62,7 @@ def gpu_memory(plan: Plan, cards: list[Gpu], needed: float) -> Finding:
     fix = f"use a card of {math.ceil(needed / 0.9)} GiB or more, or a smaller model: `oneletter up gpu --model REPO`"
     if needed <= total * _MAX_SHARE and not plan.spark_gib:
         fix = f"add --set args.gpu-memory-utilization={math.ceil(needed / total * 100) / 100} or more"
-    detail = f"vLLM may use {total * share:.1f} of {total:.1f} GiB, and the model needs {needed:.0f}"
+    detail = f"vLLM may use {total * share:.1f} of {total:.1f} GiB, and the model needs {needed:.1f}"
     return judged("gpu-memory", total * share >= needed, detail, fix)
 
 
