@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 import logging
 import multiprocessing
@@ -26,6 +27,7 @@ from oneletter.settings import Settings
 from oneletter.wire.errors import OneletterError, ProfileMismatch, SetupError, UsageError
 
 _KEEP_ALIVE_S = 75  # the Python SDK holds idle connections for 30 s
+_YOUNG_OBJECTS = 20_000
 _EXAMPLE = {
     "state": "The parcel arrived smashed.",
     "questions": {"damaged": {"type": "noul", "instructions": "Was it damaged?"}},
@@ -104,6 +106,9 @@ async def _serve(settings: Settings, listener: socket.socket, announce: bool) ->
         # uvicorn raises the signal again once it has drained, when all that is left is to close in order.
         for each in (signal.SIGINT, signal.SIGTERM):
             signal.signal(each, lambda *_: None)
+        # Requests in flight hold many young objects and few cycles, so the default collector mostly wastes its time.
+        gc.freeze()
+        gc.set_threshold(_YOUNG_OBJECTS)
         listener.listen(config.backlog)
         if announce:
             print(_greeting(settings, listener), flush=True)
