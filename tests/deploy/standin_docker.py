@@ -1,7 +1,7 @@
 """A stand-in for the `docker` command: standin_docker.py FOLDER ARGUMENTS. FOLDER/world.json says what it has.
 
 A container is a real process. It gets only the variables that it was given, a private copy of the image's `vllm` with
-the mounted files in place, and a /model that holds only what the mounts let it reach.
+the mounted files in place, and a model folder that holds only what the mounts let it reach.
 """
 
 import csv

@@ -129,6 +129,11 @@ def test_the_second_source_keeps_its_pin_and_another_model_gets_its_own_name():
     assert flag(container("gpu", model="org/model@v2"), "--served-model-name") == "org/model"
 
 
+def test_other_weights_under_the_same_name_get_another_path_and_so_another_decision_fingerprint():
+    paths = [container("h100", model=model).args[0] for model in (None, "org/other@v2", "/data/my weights")]
+    assert paths == ["/model-925d7be6c14c", "/model-v2", "/model-my-weights"]
+
+
 def test_only_what_the_container_uses_changes_its_fingerprint(monkeypatch):
     plain = container("spark-filed").fingerprint
     assert container("spark-filed", overrides=["shim.port=9000"]).fingerprint == plain

@@ -92,7 +92,8 @@ def test_clef_flash_is_relayed_from_vllms_own_route(world, monkeypatch):
         assert shim.get("/health").json()["read"] == "relayed"
         assert shim.post("/v1/systemone", json=QUESTION).json()["model"] == "clef-flash"
         assert shim.post("/v1/systemone", json=QUESTION | {"state": "word " * 17000}).status_code == 422
-    assert "secret" not in Site("clef-flash").backends.read_text()
+    backends = Site("clef-flash").backends.read_text()
+    assert "8b2e5fd17c09" in backends and "secret" not in backends
 
 
 def test_the_filed_overlay_and_its_vocabulary_come_from_a_clone_and_the_config_keeps_its_names(world):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +14,7 @@ from oneletter.deploy import overlay
 from oneletter.deploy.docker import Container, Mount
 from oneletter.deploy.machine import Machine
 from oneletter.deploy.memory import SPARK_TOTAL_GIB, safe_share
-from oneletter.deploy.recipe import Recipe
+from oneletter.deploy.recipe import Recipe, Weights
 from oneletter.deploy.weights import hub_cache
 from oneletter.settings import Settings, load_settings, spellings
 from oneletter.wire.errors import UsageError
@@ -122,7 +123,7 @@ class Plan:
             mounts.append(Mount(host, target))
             return target if mounted else str(host)
 
-        args = [place(self.site.view, "/model"), "--served-model-name", recipe.model]
+        args = [place(self.site.view, _view_inside(recipe.weights)), "--served-model-name", recipe.model]
         args += [word for flag, value in recipe.args.items() for word in _flag_words(flag, value)]
         env = dict(recipe.env)
         if recipe.ple_table:
@@ -153,18 +154,21 @@ class Plan:
 
     def write_backends(self) -> None:
         if self.recipe.relay:
-            write_backends(self.site.backends, self.vllm_url, self.recipe.model)
+            write_backends(self.site.backends, self.vllm_url, self.recipe)
 
     def shim_env(self) -> dict[str, str]:
         given = {name: value for name, value in self.recipe.shim.items() if name not in ("host", "port")}
         return {spellings(name.replace("-", "_"))[1]: _text(value) for name, value in given.items()}
 
 
-def write_backends(path: Path, url: str, model: str) -> None:
+def write_backends(path: Path, url: str, recipe: Recipe) -> None:
     """The shim's file of back ends, for a Clef model that vLLM serves on its own decision route."""
-    key = {"key_env": KEY_VARIABLE} if os.environ.get(KEY_VARIABLE) else {}
-    entry = {"kind": "clef", "url": url, "model": model, **key}
-    path.write_text(json.dumps({"version": 1, "models": {model: entry}}, indent=2))
+    entry = {"kind": "clef", "url": url, "model": recipe.model}
+    if not recipe.weights.folder:  # vLLM sees only the view folder, so it cannot say which weights these are
+        entry["revision"] = recipe.weights.sources[0].revision
+    if os.environ.get(KEY_VARIABLE):
+        entry["key_env"] = KEY_VARIABLE
+    path.write_text(json.dumps({"version": 1, "models": {recipe.model: entry}}, indent=2))
 
 
 def make_plan(recipe: Recipe, machine: Machine) -> Plan:
@@ -191,6 +195,12 @@ def _shim_settings(recipe: Recipe) -> Settings:
     if settings.port in (0, recipe.flags.port):
         raise UsageError(f"the shim cannot listen on port {settings.port}; give another with --port")
     return settings
+
+
+def _view_inside(weights: Weights) -> str:
+    """vLLM reports this path, and the shim's fingerprint includes it: other weights must not pass for these."""
+    name = weights.folder.name if weights.folder else weights.sources[0].revision[:12]
+    return "/model-" + re.sub(r"[^A-Za-z0-9_.-]", "-", name)
 
 
 def _flag_words(flag: str, value: JsonValue) -> list[str]:

@@ -17,6 +17,7 @@ from oneletter.decide.tokenizer import PlainTokenizer
 from oneletter.deploy.doctor.finding import Finding, judged
 from oneletter.deploy.doctor.flags import is_loopback
 from oneletter.deploy.plan import KEY_VARIABLE, Plan, write_backends
+from oneletter.deploy.recipe import Recipe
 from oneletter.engines.engine import Model
 from oneletter.engines.http import Http, root_url
 from oneletter.engines.vllm.engine import VllmEngine
@@ -50,7 +51,7 @@ async def check_plan(plan: Plan, url: str | None = None) -> list[Finding]:
     """The vLLM that a recipe starts, or the one at `url` in its place."""
     url = url or plan.vllm_url
     if plan.recipe.relay:
-        return await _collected(_relay_checks(root_url(url), plan.recipe.model))
+        return await _collected(_relay_checks(root_url(url), plan.recipe))
     return await check_vllm(url, plan.recipe.model, min_context=plan.shim.min_context)
 
 
@@ -87,10 +88,10 @@ async def _checks(url: str, settings: Settings, min_context: int) -> AsyncIterat
         yield await _repeatability(readout)
 
 
-async def _relay_checks(url: str, model: str) -> AsyncIterator[Finding]:
+async def _relay_checks(url: str, recipe: Recipe) -> AsyncIterator[Finding]:
     """A trained decision model has no letters, template or prefix cache to examine."""
     with TemporaryDirectory() as folder:
-        write_backends(file := Path(folder, "backends.json"), url, model)
+        write_backends(file := Path(folder, "backends.json"), url, recipe)
         async with open_decider(Settings.model_construct(backends=file, timeout=_FIRST_READ_S)) as relay:
             yield Finding("model", "ok", f"{url} serves {(await relay.describe()).model}")
             yield await _exposure(url)
