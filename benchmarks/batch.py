@@ -1,6 +1,6 @@
 """The memory and pace of `oneletter batch`, against a stub server that does no work.
 
-    python benchmarks/batch.py [--rows 500000] [--paced-rows 10000]
+    python benchmarks/batch.py [--rows 500000] [--paced-rows 10000] [--slot-seconds 0.1]
 
 Two runs of the real command, on distinct tickets with five questions each. In the first the stub answers at once, so
 the time and memory are the command's own. In the second it is an engine with a fixed number of slots, each of which
@@ -26,7 +26,7 @@ from oneletter.readout.answers import build_answer
 from oneletter.wire.reply import Card, Extras, Limits, Reply
 from oneletter.wire.request import parse_request
 
-SLOTS, SLOT_S = 32, 0.1
+SLOTS = 32
 QUESTIONS = {
     "team": {"type": "choice", "criteria": dict.fromkeys(["billing", "shipping", "technical", "other"])},
     "language": {"type": "choice", "criteria": dict.fromkeys(["English", "German", "French"])},
@@ -111,21 +111,22 @@ async def run_batch(stub: Stub, rows: int) -> dict[str, float]:
     return {"rows": rows, "input_mb": round(input_mb), "wall_s": round(seconds)}
 
 
-async def measure(rows: int, paced_rows: int) -> None:
+async def measure(rows: int, paced_rows: int, slot_s: float) -> None:
     at_once = await run_batch(Stub(0), rows)
     used = resource.getrusage(resource.RUSAGE_CHILDREN)  # so far, that one process
     at_once["cpu_s"] = round(used.ru_utime + used.ru_stime)
     at_once["peak_mb"] = round(used.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6)
     print(json.dumps({"stub": "answers at once", **at_once}), flush=True)
 
-    paced = await run_batch(stub := Stub(SLOT_S), paced_rows)
+    paced = await run_batch(stub := Stub(slot_s), paced_rows)
     paced["slots_busy"] = round(stub.busy_s / (SLOTS * (stub.last - stub.first)), 3)
-    print(json.dumps({"stub": f"{SLOTS} slots of {SLOT_S} s", **paced}))
+    print(json.dumps({"stub": f"{SLOTS} slots of {slot_s} s", **paced}))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rows", type=int, default=500_000)
     parser.add_argument("--paced-rows", type=int, default=10_000)
+    parser.add_argument("--slot-seconds", type=float, default=0.1)
     arguments = parser.parse_args()
-    uvloop.run(measure(arguments.rows, arguments.paced_rows))
+    uvloop.run(measure(arguments.rows, arguments.paced_rows, arguments.slot_seconds))

@@ -16,6 +16,7 @@ from oneletter.wire.errors import UsageError
 
 Connect = Callable[[], AbstractAsyncContextManager[Decider]]
 _SAVE_EVERY_S = 0.2
+_SLOW_TO_WRITE = 10_000  # rows; a silence after the bar has filled would look like a hang
 _GATED = "gated"
 
 
@@ -44,6 +45,8 @@ def run(job: Job, output: Output, connect: Connect, pace: Pace, watcher: Watcher
             watcher.start(resumed, distinct)
             asyncio.run(_decide(job, journal, connect, pace, watcher))
         summary = Summary(distinct, resumed)
+        if distinct >= _SLOW_TO_WRITE:
+            watcher.say(f"Writing {' and '.join(map(str, output.paths))}.")
         output.write(job, journal, summary, gated=bool(journal.fact(PROFILE) or journal.fact(_GATED)))
         journal.finish()
     return summary
