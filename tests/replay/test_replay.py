@@ -57,7 +57,7 @@ def test_it_shows_answers_gates_movement_and_refusals(recording, other, log, rep
 
     code, out, _ = replay(log, other, "--check")
     # The toy's logits are 0, 3, 0, and then 4, 3, 0.
-    assert code == 1 and "queue: refund 0.91 (act) -> billing 0.72 (escalate), moved 0.676" in out
+    assert code == 1 and "queue: refund at 0.91 (act) -> billing at 0.72 (escalate), moved 0.676" in out
     assert "parcel" not in out
     assert json.loads(replay(log, other, "--json", "--id", change["id"])[1])["requests"] == 1
 

@@ -86,4 +86,4 @@ def _change(change: Change) -> str:
 
 def _verdict(verdict: Verdict) -> str:
     gate = f" ({verdict.gate}{', certified' if verdict.certified else ''})" if verdict.gate else ""
-    return f"{plain(verdict.answer, 60)} {verdict.probability:.2f}{gate}"
+    return f"{plain(verdict.answer, 60)} at {verdict.probability:.2f}{gate}"

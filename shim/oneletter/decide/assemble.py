@@ -1,6 +1,6 @@
 """Putting a Decider together from the settings."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from oneletter.decide.profile import load_profile
 from oneletter.decide.readout import Readout
 from oneletter.decide.relays.clef import Clef
 from oneletter.decide.relays.jev import Jev
+from oneletter.decide.relays.peer import Peer
 from oneletter.decide.relays.relay import Relay
 from oneletter.decide.relays.systemone import SystemOne
 from oneletter.decide.router import Named, Router
@@ -21,7 +22,7 @@ from oneletter.engines.vllm.engine import VllmEngine
 from oneletter.settings import Settings
 from oneletter.wire.errors import OneletterError, ProfileMismatch, UsageError
 
-_PEERS = {"systemone": SystemOne, "clef": Clef, "decide": Jev}
+_PEERS: dict[str, Callable[[Backend, Settings], Peer]] = {"systemone": SystemOne, "clef": Clef, "decide": Jev}
 
 
 async def build_readout(settings: Settings) -> Readout:

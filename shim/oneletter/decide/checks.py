@@ -131,7 +131,8 @@ def _cited(inside: str, sources: dict[str, str]) -> Iterator[str]:
 
 
 def _citations(prose: list[str], sources: dict[str, str]) -> Checked:
-    names, urls = [], []
+    names: list[str] = []
+    urls: list[str] = []
     for text in (_CODE.sub(" ", text) for text in prose):
         urls += _URL.findall(text)
         unquoted = _QUOTATION.sub(lambda found: found[0] if found[0].lstrip()[0] == ">" else " ", text)

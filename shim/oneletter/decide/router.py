@@ -73,7 +73,7 @@ class Router:
 
     async def _pick(self, model: str | None) -> Decider:
         """A mistyped name is refused: another model's answer would pass for the one that was meant."""
-        if model in self._named:
+        if model and model in self._named:
             return self._named[model]
         if not model or _HOSTED.fullmatch(model):
             return self._default

@@ -89,7 +89,7 @@ class _Schemas(GenerateJsonSchema):
 
 @cache
 def _components() -> Json:
-    shapes = [Failure, Invalid, NotReady, OpenAIFailure]
+    shapes: list[Shape] = [Failure, Invalid, NotReady, OpenAIFailure]
     shapes += [
         shape for each in _OPERATIONS.values() for shape in (each.request, each.reply) if isinstance(shape, type)
     ]
