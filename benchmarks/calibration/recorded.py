@@ -3,6 +3,7 @@
 import gzip
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,12 +13,42 @@ from oneletter.evaluate.calibration.procedure import Evidence
 from oneletter.wire.reply import Step
 
 RECORDED = Path(__file__).with_name("runs")
+VADER = Path(__file__).parents[2] / "rescore/runs/vader.jsonl"
+
+Rows = list[dict[str, Any]]
 
 
-def load(name: str, *steps: Step) -> Evidence:
-    """The rows that were read with all of these steps."""
-    header, *rows = map(json.loads, gzip.decompress((RECORDED / f"{name}.jsonl.gz").read_bytes()).splitlines())
-    rows = sorted((row for row in rows if all(step in row for step in steps)), key=lambda row: row["place"])
+def _recorded(name: str) -> tuple[list[str], Rows]:
+    if not (path := RECORDED / f"{name}.jsonl.gz").exists():
+        return [], []
+    header, *rows = map(json.loads, gzip.decompress(path.read_bytes()).splitlines())
+    return header["outcomes"], rows
+
+
+def _vader() -> tuple[list[str], Rows]:
+    """The benchmark run asks one question of a random sample, so its reads serve here too."""
+    run = [json.loads(line) for line in VADER.read_bytes().splitlines()]
+    outcomes = run[0]["labels"]
+    return outcomes, [
+        {
+            "place": row["state_hash"],
+            "label": str(row["expected"]),
+            "read": {
+                "tokens": row["usage"]["x_computed_tokens"],
+                "logprobs": np.log([row["probs"][each] for each in outcomes]),
+            },
+        }
+        for row in run
+    ]
+
+
+def load(name: str, *steps: Step, without: Step | None = None) -> Evidence | None:
+    """The rows that were read with all of these steps, and not with that one. None where there are none."""
+    outcomes, rows = _vader() if name == "vader" else _recorded(name)
+    rows = [row for row in rows if all(step in row for step in steps) and without not in row]
+    if not rows:
+        return None
+    rows.sort(key=lambda row: row["place"])
     ones = np.ones(len(rows))
     reads = {
         step: Reads(
@@ -28,5 +59,5 @@ def load(name: str, *steps: Step) -> Evidence:
         )
         for step in steps
     }
-    labels = np.array([header["outcomes"].index(row["label"]) for row in rows])
-    return Evidence(tuple(header["outcomes"]), labels, ones == 1, reads)
+    labels = np.array([outcomes.index(row["label"]) for row in rows])
+    return Evidence(tuple(outcomes), labels, ones == 1, reads)

@@ -6,6 +6,7 @@ python -m benchmarks.calibration.score [TABLE ... | --write]
 import argparse
 import json
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
@@ -24,24 +25,20 @@ from oneletter.wire.reply import Step
 PAGE = Path(__file__).parents[2] / "docs/calibration.md"
 SPLITS = FOLDS = 3
 PER_OUTCOME = 15  # with fewer rows, a third is too much to hold out
-BOTH: tuple[Step, ...] = ("options-first", "read")
 
-# Each is a set, the steps that its rows were read with, and the one to correct.
-CORRECTED: list[tuple[str, tuple[Step, ...], Step]] = [
-    ("banking26", ("options-first",), "options-first"),
-    ("banking26", BOTH, "read"),
-    ("banking26", BOTH, "options-first"),
-    ("banking77", ("options-first",), "options-first"),
-    ("nlupp", ("read",), "read"),
-    ("vader", ("read",), "read"),
+# Each set, the step that all of its rows were read with, and the bounds to try.
+SETS: list[tuple[str, Step, list[float]]] = [
+    ("banking26", "options-first", [0.1, 0.2]),
+    ("banking77", "options-first", [0.2]),
+    ("nlupp", "options-first", [0.05, 0.1]),
+    ("vader", "read", [0.4]),
 ]
-CALIBRATED: list[tuple[str, tuple[Step, ...], list[Goal]]] = [
-    ("banking26", ("options-first",), [Goal(0.1), Goal(0.2)]),
-    ("banking26", BOTH, [Goal(0.2), Goal(0.2, budget=0.33)]),
-    ("banking77", ("options-first",), [Goal(0.2)]),
-    ("nlupp", ("read",), [Goal(0.05), Goal(0.1)]),
-    ("vader", ("read",), [Goal(0.4)]),
-]
+
+
+def _table(header: tuple[str, ...], rows: Sequence[Sequence[object]], text_columns: int = 1) -> Table:
+    """A row that ends early has no recorded run behind it."""
+    filled = [[*row, "not recorded", *[""] * len(header)][: len(header)] for row in rows or [()]]
+    return Table(header, filled, text_columns)
 
 
 def held_out(evidence: Evidence, step: Step, count: int, seed: int) -> tuple[Answers, list[str]]:
@@ -58,11 +55,13 @@ def held_out(evidence: Evidence, step: Step, count: int, seed: int) -> tuple[Ans
 
 
 def corrections() -> Table:
-    rows = []
-    for name, steps, step in CORRECTED:
-        evidence = load(name, *steps)
+    rows: list[tuple[object, ...]] = []
+    for name, step, _ in SETS:
+        if (evidence := load(name, step)) is None:
+            rows.append((name, step))
+            continue
         raw = evidence.answers(evidence.steps[step])
-        each_outcome = len(evidence.labels) // len(evidence.outcomes)
+        each_outcome = max(round(len(evidence.labels) / len(evidence.outcomes)), 2)
         folds, seeds = (FOLDS, SPLITS) if each_outcome >= PER_OUTCOME else (each_outcome, 1)
         splits = [held_out(evidence, step, folds, seed) for seed in range(seeds)]
         ((kind, _),) = Counter(kind for _, kinds in splits for kind in kinds).most_common(1)
@@ -71,48 +70,48 @@ def corrections() -> Table:
         rows.append(
             (name, step, kind, len(raw.top), len(raw.top) * (folds - 1) // folds, number(raw.tokens.mean(), 0), *change)
         )
-    return Table(("Set", "Step", "Mostly chosen", "Rows", "Fitted on", "Tokens a row", "Accuracy", "ECE"), rows, 3)
+    return _table(("Set", "Step", "Mostly chosen", "Rows", "Fitted on", "Tokens a row", "Accuracy", "ECE"), rows, 3)
 
 
 def layouts() -> Table:
-    """Options-first against state-first on the same rows, uncorrected."""
-    evidence = load("banking26", *BOTH)
-    quick, plain = (evidence.answers(evidence.steps[step]) for step in BOTH)
-    fixed, broken = int((plain.wrong & ~quick.wrong).sum()), int((quick.wrong & ~plain.wrong).sum())
-    low, high = stats.paired_interval(fixed, broken, len(plain.top))
-    rows = [
-        (name, len(each.top), number(each.tokens.mean(), 1), percent(each.accuracy), *paired)
-        for name, each, paired in (
-            ("state-first", plain, ("", "", "", "")),
-            (
-                "options-first",
-                quick,
-                (fixed, broken, f"{low:+.1%} to {high:+.1%}", number(stats.mcnemar(fixed, broken))),
-            ),
-        )
-    ]
-    return Table(("Layout", "Rows", "Tokens a row", "Accuracy", "Fixed", "Broken", "95% interval", "p"), rows)
+    """Options-first against the plain read on the same rows. Its correction is fitted to the other rows."""
+    paired, others = load("banking26", "options-first", "read"), load("banking26", "options-first", without="read")
+    header = ("Step", "Rows", "Tokens a row", "Accuracy", "Fixed", "Broken", "Points, 95% interval", "p")
+    if paired is None or others is None:
+        return _table(header, [])
+    quick, plain = paired.steps["options-first"], paired.answers(paired.steps["read"])
+    correction = fit_correction(others.steps["options-first"].probabilities, others.labels).correction
+    rivals = {
+        "options-first": quick,
+        f"options-first, corrected on {len(others.labels)} other rows": quick.giving(
+            correction.apply(quick.probabilities)
+        ),
+    }
+    count = len(paired.labels)
+    rows: list[tuple[object, ...]] = [("read", count, number(plain.tokens.mean(), 0), percent(plain.accuracy), *"----")]
+    for name, reads in rivals.items():
+        rival = paired.answers(reads)
+        fixed, broken = int((plain.wrong & ~rival.wrong).sum()), int((rival.wrong & ~plain.wrong).sum())
+        low, high = stats.paired_interval(fixed, broken, count)
+        change = fixed, broken, f"{100 * low:+.0f} to {100 * high:+.0f}", number(stats.mcnemar(fixed, broken), 2)
+        rows.append((name, count, number(rival.tokens.mean(), 0), percent(rival.accuracy), *change))
+    return _table(header, rows)
 
 
 def policies() -> Table:
-    rows = []
-    for name, steps, goals in CALIBRATED:
-        evidence = load(name, *steps)
-        for goal in goals:
-            found = figures(calibrate(evidence, goal))
-            rows.append(
-                (
-                    f"{name}, {len(evidence.labels)} rows",
-                    ", ".join(steps) + (f"; budget {goal.budget}" if goal.budget else ""),
-                    ", then ".join(rung.step for rung in found.policy),
-                    as_given(goal.max_error),
-                    percent(found.automated) if found.certified else "none",
-                    percent(found.wrong_among_automated),
-                    f"{percent(found.accuracy_before)} → {percent(found.accuracy_after)}",
-                    f"{found.tokens_before:.0f} → {found.tokens_after:.0f}",
-                )
-            )
-    return Table(("Set", "Allowed", "Policy", "Bound", "Automated", "Wrong there", "Accuracy", "Tokens a row"), rows, 3)
+    rows: list[tuple[object, ...]] = []
+    for name, step, bounds in SETS:
+        if (evidence := load(name, step)) is None:
+            rows.append((name,))
+            continue
+        for bound in bounds:
+            outcome = calibrate(evidence, Goal(bound))
+            found, certificate = figures(outcome), outcome.certificate
+            automated = percent(found.automated) if certificate else "not certified"
+            wrong = f"{certificate.wrong} of {certificate.acted}" if certificate else "-"
+            accuracy = f"{percent(found.accuracy_before)} → {percent(found.accuracy_after)}"
+            rows.append((name, as_given(bound), found.measured_rows, automated, wrong, accuracy))
+    return _table(("Set", "Bound", "Rows measured", "Automated", "Wrong there", "Accuracy"), rows)
 
 
 def unseen() -> Table:
@@ -124,7 +123,7 @@ def unseen() -> Table:
         rows.append(
             (
                 path.stem.removesuffix("-unseen"),
-                as_given(served[0]["x_bound"]["max_error"]),
+                as_given(bound["max_error"]) if (bound := served[0]["x_bound"]) else "not certified",
                 len(served),
                 percent(len(wrong) / len(served)),
                 f"{sum(wrong)} of {len(wrong)} ({percent(stats.mean(wrong))})",
@@ -132,10 +131,11 @@ def unseen() -> Table:
                 number(fmean(row["tokens"] for row in served), 0),
             )
         )
-    return Table(("Set", "Bound", "Rows", "Automated", "Wrong there", "Accuracy", "Tokens a row"), rows)
+    return _table(("Set", "Bound", "Rows", "Automated", "Wrong there", "Accuracy", "Tokens a row"), rows)
 
 
 def simulation() -> Table:
+    path = RECORDED / "simulation.json"
     rows = [
         (
             each["shape"],
@@ -146,9 +146,9 @@ def simulation() -> Table:
             percent(each["over_half"] / each["draws"]),
             percent(each["mean_share"]),
         )
-        for each in json.loads((RECORDED / "simulation.json").read_bytes())
+        for each in (json.loads(path.read_bytes()) if path.exists() else [])
     ]
-    return Table(("Shape", "Rows", "Bound", "Bound broken", "Certified", "Automating over half", "Mean share"), rows)
+    return _table(("Shape", "Rows", "Bound", "Bound broken", "Certified", "Automating over half", "Mean share"), rows)
 
 
 TABLES = {each.__name__: each for each in (corrections, layouts, policies, unseen, simulation)}

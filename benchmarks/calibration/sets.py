@@ -8,7 +8,7 @@ from pathlib import Path
 from oneletter.evaluate.calibration.examples import Example
 from rescore.samples import SETS, YES_NO, Item, Source, sample
 
-NAMES = ("banking26", "banking77", "nlupp", "vader")
+NAMES = ("banking26", "banking77", "nlupp")
 NLUPP_INTENT = "transfer_payment_deposit"  # about one message in five
 
 

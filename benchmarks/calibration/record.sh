@@ -1,0 +1,35 @@
+#!/usr/bin/env bash
+# Makes the runs behind docs/calibration.md, from the root of a checkout. Run it again to resume.
+# For another model, empty benchmarks/calibration/runs first. vader's reads come from rescore/record.sh.
+#
+#   DATA      the public data sets, laid out as rescore/README.md shows
+#   FOLDER    for the files that hold the rows' text
+#   ENDPOINT  a oneletter server with no profile          VLLM  the vLLM behind it
+set -euo pipefail
+: "${DATA:?set it to the folder of public data sets}" "${FOLDER:?set it to a folder to work in}"
+: "${ENDPOINT:=http://127.0.0.1:8009}" "${VLLM:=http://127.0.0.1:8000}" "${PORT:=8010}"
+mkdir -p "$FOLDER"
+
+measure() { python -m benchmarks.calibration.measure --data "$DATA" --folder "$FOLDER" --endpoint "$ENDPOINT" "$@"; }
+
+measure read banking26 --step options-first --rows 286
+measure read banking26 --step read --rows 78
+measure record banking26 --rows 286
+measure read nlupp --step options-first --rows 200
+measure record nlupp --rows 200
+measure read banking77 --step options-first --rows 308
+measure record banking77 --rows 308
+
+measure table banking26 --rows 286
+for bound in 10% 20%; do
+  oneletter calibrate "$FOLDER/banking26.csv" --column text --questions "$FOLDER/banking26.questions.json" \
+    --steps options-first --max-error "$bound" --endpoint "$ENDPOINT" --out "$FOLDER/profile.json"
+  if grep -q '"certificate"' "$FOLDER/profile.json"; then break; fi
+done
+oneletter serve --vllm "$VLLM" --port "$PORT" --profile "$FOLDER/profile.json" >&2 &
+trap 'kill $!' EXIT
+curl -fsS --retry 30 --retry-connrefused --retry-delay 2 "http://127.0.0.1:$PORT/health" > /dev/null
+measure unseen banking26 --skip 312 --rows 468 --endpoint "http://127.0.0.1:$PORT"
+
+python -m benchmarks.calibration.simulate > benchmarks/calibration/runs/simulation.json
+python -m benchmarks.calibration.score --write
