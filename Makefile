@@ -22,5 +22,6 @@ lint:
 
 # Rewrite the reference pages that are generated from the code.
 docs:
-	@$(PYTHON) scripts/environment.py
+	@$(PYTHON) scripts/environment.py test
 	$(BIN)/python scripts/reference.py
+	$(BIN)/python -m tests.deploy.pages

@@ -4,19 +4,22 @@ python3 shim/test_shim.py
 """
 
 import gzip
-import importlib.util
 import json
 import math
 import runpy
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 if __name__ == "__main__":
     root = Path(__file__).resolve().parents[1]
-    if not all(map(importlib.util.find_spec, ("pytest", "pytest_asyncio", "hypothesis", "httpx", "aiohttp"))):
+    try:
+        for module in ("pytest_asyncio", "httpx", "PIL", "oneletter.cli.serve"):
+            __import__(module)
+    except ImportError:
         runpy.run_path(str(root / "scripts/environment.py"))["enter"]("test")
-    sys.exit(importlib.import_module("pytest").main(["-q", __file__, *sys.argv[1:]]))
+    sys.exit(subprocess.call([sys.executable, "-m", "pytest", "-q", __file__, *sys.argv[1:]]))
 
 import pytest
 

@@ -7,16 +7,24 @@ from typing import Any, Generic, TypeVar
 T = TypeVar("T")
 
 
-async def all_of(work: Sequence[Callable[[], Coroutine[Any, Any, T]]]) -> list[T]:
-    """Run all at once. The first failure cancels the rest, and is raised as itself."""
+async def all_of(work: Sequence[Callable[[], Coroutine[Any, Any, T]]], at_once: int | None = None) -> list[T]:
+    """Run all, or so many at once. The first failure cancels the rest, and is raised as itself."""
     if len(work) == 1:
         return [await work[0]()]
+    waiting = enumerate(work)
+    results: dict[int, T] = {}
+
+    async def worker() -> None:
+        for index, each in waiting:
+            results[index] = await each()
+
     try:
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(each()) for each in work]
+            for _ in work[:at_once]:
+                group.create_task(worker())
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
-    return [task.result() for task in tasks]
+    return [results[index] for index in range(len(work))]
 
 
 class Shared(Generic[T]):

@@ -113,3 +113,14 @@ async def test_no_mix_of_arrivals_and_hang_ups_loses_or_invents_a_slot(seed):
     await settle()
     await bench.send("last", 10)
     assert len(bench.running) == 4
+
+
+async def test_bulk_work_gets_its_read_though_nothing_else_stirs(monkeypatch):
+    monkeypatch.setattr(admission, "_BULK_PATIENCE_S", 0.05)
+    bench = Bench()
+    await bench.send("long", 1)
+    await bench.send("bulk", 2, "bulk")
+    bench.running[1].set()
+    async with asyncio.timeout(60):
+        while bench.started.count("bulk") < 2:
+            await asyncio.sleep(0.01)

@@ -96,3 +96,37 @@ def test_none_of_these_is_reported_beside_the_answer(shim, question):
     assert extra["x_none"] > 0.99
     assert answer(shim, question, none_of_these=True)["x_none"] < 0.8
     assert extra.get("probabilities", extra.get("noul")) == pytest.approx(plain.get("probabilities", plain.get("noul")))
+
+
+def test_a_thought_may_outlast_the_timeout_for_a_read(start_shim, fake):
+    shim = start_shim(timeout=2)
+    fake.pause_thoughts = True
+    try:
+        response = post(shim, request(x_options={"reason": {"deadline_s": 3}}))
+    finally:
+        fake.pause_thoughts = False
+    assert response.json()["answers"]["q"]["x_reason"] == "deadline"
+
+
+def test_bulk_thoughts_leave_a_turn_for_an_ordinary_one(start_shim, fake):
+    shim, reason = start_shim(reason_concurrency=2), {"reason": {"deadline_s": 100}}
+    fake.pause_thoughts = True
+    with ThreadPoolExecutor() as pool:
+        try:
+            pool.submit(decide, shim, request("bulk", reason | {"priority": "bulk"}, **nouls(4)))
+            eventually(lambda: len(fake.reads()) >= 5)
+            pool.submit(decide, shim, request("ordinary", reason))
+            eventually(lambda: any("ordinary" in fake.decode(each["prompt"]) for each in thoughts(fake)))
+            assert len(thoughts(fake)) == 2
+        finally:
+            fake.pause_thoughts = False
+
+
+def test_a_prompt_with_no_room_to_think_is_refused_before_any_read(shim, fake):
+    def body(words):
+        return request("a" + " a" * words, {"reason": True})
+
+    spare = 8191 - post(shim, body(0), "/inspect").json()["questions"]["q"]["tokens"]
+    assert problem(post(shim, body(spare + 1)))["type"] == "max_tokens_exceeded"
+    assert not fake.reads()
+    assert decide(shim, body(spare))["usage"]["x_reasoning_tokens"] == 1

@@ -160,3 +160,22 @@ def test_one_states_reads_carry_one_header_for_the_router(shim, fake):
     assert len(headers("one")) == 1
     assert headers("one") == headers("one") != headers("other")
     assert headers("one", layout="options-first").isdisjoint(headers("other", layout="options-first"))
+
+
+def test_a_tokenizer_that_cannot_spell_its_own_template_is_a_503(start_shim, fake):
+    def no_control_tokens(path, body, status, reply):
+        if path == "/tokenize" and "prompt" in body:
+            tokens = fake.encode(body["prompt"].replace("<|", "< |"))
+            reply |= {"tokens": tokens, "token_strs": [fake.spellings[token] for token in tokens]}
+        return status, reply
+
+    fake.tamper = no_control_tokens
+    response = post(start_shim(), request())
+    assert (response.status_code, "--tokenizer-mode hf" in response.text) == (503, True)
+
+
+def test_what_must_be_refused_is_not_worked_through_first(shim, fake):
+    (found,) = post(shim, request(**dict.fromkeys(map(str, range(5000)), 0))).json()["detail"]
+    assert (found["type"], "5000" in found["msg"]) == ("too_long", True)
+    assert problem(post(shim, request("word " * 9000, **nouls(300))))["loc"] == ["body", "state"]
+    assert sum("Is it number" in str(body) for _, body, _ in fake.calls) == 1

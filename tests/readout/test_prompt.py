@@ -66,3 +66,7 @@ def test_a_date_is_left_out_of_the_frame(line):
 
 def test_a_thought_that_the_template_forces_open_is_closed():
     assert find_frame(f"{SLOT}<|a|><think>\n").tail.rstrip().endswith("</think>")
+
+
+def test_a_template_with_channels_is_led_into_its_final_one():
+    assert find_frame(f"{SLOT}<|end|><|start|>assistant").tail.endswith("assistant<|channel|>final<|message|>")

@@ -74,3 +74,25 @@ def test_the_script_that_swanones_users_type(fake, fake_url):
         assert json.loads(printed)["model"] == "qwen3.8-flash-next"
         with client(server.url) as shim:
             assert shim.get("/health").json()["limits"]["options"] == 255
+
+
+def test_a_restart_behind_a_router_is_noticed_though_the_name_is_the_same(shim, fake):
+    decide(shim, request())
+    fake.tamper = lambda *_: (502, b"Bad Gateway")
+    eventually(lambda: shim.get("/health").status_code == 503)
+    fake.id_cap, fake.tamper = None, None
+    assert decide(shim, request())["answers"]["q"]["x_read"] == "top-k"
+
+
+def test_health_fails_where_vllm_lists_its_model_but_cannot_run_it(shim, fake):
+    decide(shim, request())
+    fake.tamper = lambda path, body, *reply: (500, {}) if "completions" in path else reply
+    assert (post(shim, request()).status_code, shim.get("/health").status_code) == (502, 503)
+
+
+def test_a_passing_failure_is_not_taken_for_a_text_only_model(start_shim, fake):
+    fake.vision, fake.tamper = True, lambda path, body, *reply: (503, {}) if "image_url" in str(body) else reply
+    shim = start_shim()
+    assert shim.get("/health").status_code == 503
+    fake.tamper = None
+    assert eventually(lambda: shim.get("/health").json().get("limits"))["images"] == 8

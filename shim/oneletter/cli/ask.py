@@ -77,6 +77,8 @@ def _question(instructions: str | None, options: list[str], levels: list[str]) -
 
 
 async def _decide(request: Request, settings: Settings, endpoint: str | None, key: str | None) -> Reply:
+    if endpoint and (settings.vllm or settings.profile):
+        stderr.print("--vllm and --profile are not used: the server at --endpoint answers with its own.")
     if endpoint or not (settings.vllm or settings.model or settings.profile or settings.backends):
         try:
             async with aclosing(Remote(endpoint or DEFAULT_ENDPOINT, key=key)) as server:

@@ -23,6 +23,19 @@ class Timing:
 
     queue_s: float = 0.0
     engine_s: float = 0.0
+    _open: int = 0
+    _running: int = 0
+    _since: float = 0.0
+
+    def count(self, *, opened: int = 0, started: int = 0) -> None:
+        now = time.perf_counter()
+        if self._running:
+            self.engine_s += now - self._since
+        elif self._open:
+            self.queue_s += now - self._since
+        self._since = now
+        self._open += opened
+        self._running += started
 
 
 timing: ContextVar[Timing | None] = ContextVar("timing", default=None)
@@ -48,8 +61,6 @@ class Ticket:
         self._admission = admission
         self._lane = lane
         self._timing = timing.get() or Timing()
-        self._running = self._open = 0
-        self._since = 0.0
         self.waiting: deque[asyncio.Future[None]] = deque()
 
     @asynccontextmanager
@@ -58,29 +69,19 @@ class Ticket:
         if not self.waiting:
             self._lane.turns.append(self)
         self.waiting.append(granted)
-        self._count(opened=1)
+        self._timing.count(opened=1)
         self._admission.dispatch()
         started = 0
         try:
             await granted
             started = 1
-            self._count(started=1)
+            self._timing.count(started=1)
             yield
         finally:
-            self._count(opened=-1, started=-started)
+            self._timing.count(opened=-1, started=-started)
             if not granted.cancelled():
                 self._lane.running -= 1
                 self._admission.dispatch()
-
-    def _count(self, *, opened: int = 0, started: int = 0) -> None:
-        now = time.perf_counter()
-        if self._running:
-            self._timing.engine_s += now - self._since
-        elif self._open:
-            self._timing.queue_s += now - self._since
-        self._since = now
-        self._open += opened
-        self._running += started
 
 
 class Admission:
@@ -88,6 +89,7 @@ class Admission:
         self._normal = _Lane(max_reads)
         self._bulk = _Lane(min(bulk_reads, max_reads))
         self._max_queue = max_queue
+        self._reminder: asyncio.TimerHandle | None = None
 
     @contextmanager
     def admit(self, questions: int, priority: Priority) -> Iterator[Ticket]:
@@ -114,6 +116,12 @@ class Admission:
                 granted.set_result(None)
                 lane.running += 1
                 lane.last_start, lane.overtaken = time.monotonic(), 0
+        if self._bulk.turns and not self._bulk.running and not self._reminder:
+            self._reminder = asyncio.get_running_loop().call_later(_BULK_PATIENCE_S, self._remind)
+
+    def _remind(self) -> None:
+        self._reminder = None
+        self.dispatch()
 
     def _next_lane(self) -> _Lane | None:
         normal, bulk = self._normal, self._bulk

@@ -11,7 +11,6 @@ from oneletter.decide.reader import LabelRead, Reader
 from oneletter.readout.answers import build_answer, softmax
 from oneletter.readout.labels import Label
 from oneletter.readout.orders import disagreement, is_clear, pool
-from oneletter.wire.errors import ContextOverflow
 from oneletter.wire.reply import Answer, Extras, Step
 from oneletter.wire.request import Question
 
@@ -23,10 +22,12 @@ class Planned:
     name: str
     question: Question
     poses: list[Posed]
+    reserve: int
+    """The further tokens that a prompt for reasoning needs, with one to think in."""
 
     @property
     def length(self) -> int:
-        return max(posed.length for posed in self.poses)
+        return max(posed.length for posed in self.poses) + self.reserve
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ class Asking:
     prompter: Prompter
     reader: Reader
     ticket: Ticket
-    thinkers: asyncio.Semaphore
+    thinker: Ticket
+    """Thoughts take turns apart from reads, so that they cannot hold every slot."""
     started: float
     """On the event loop's clock. A deadline runs from here, so it covers the wait for a turn."""
 
@@ -59,7 +61,7 @@ class Asking:
         if self.effort.thinking:
             steps.append("reason")
             try:
-                async with asyncio.timeout_at(self.started + self.effort.thinking.deadline_s), self.thinkers:
+                async with asyncio.timeout_at(self.started + self.effort.thinking.deadline_s):
                     read, finished = await self._reason(planned, self.effort.thinking)
                 reads, extras["x_reason"] = [read], "finished" if finished else "budget"
             except TimeoutError:
@@ -70,9 +72,8 @@ class Asking:
         posed, template, context = planned.poses[0], self.fitted.thinking, self.fitted.model.info.context
         prompt = self.prompter.framed(posed, template.head, template.tail)
         room = context - 1 - len(prompt) - len(template.close)
-        if room < 1:
-            raise ContextOverflow(("questions", planned.name), context - room, context - 1)
-        thought = await self.reader.think(prompt, min(budget.max_tokens, room), template.stop)
+        async with self.thinker.slot():
+            thought = await self.reader.think(prompt, min(budget.max_tokens, room), template.stop)
         # The thought may quote the state, so it too is tokenised as plain text.
         tokens = (await self.fitted.tokenizer.encode(thought.text.rstrip()))[:room]
         self.reader.input_tokens += len(prompt) + len(template.close)

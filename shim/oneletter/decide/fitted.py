@@ -22,6 +22,11 @@ class Fitted:
         info = self.model.info
         return len(self.template.labels) if info.exact else min(len(self.template.labels), info.max_ids)
 
+    @property
+    def thinking_reserve(self) -> int:
+        plain, thinking = self.template, self.thinking
+        return max(0, len(thinking.head + thinking.tail + thinking.close) + 1 - len(plain.head + plain.tail))
+
 
 async def fit(model: Model, settings: Settings) -> Fitted:
     template = await fit_template(model)

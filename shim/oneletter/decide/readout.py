@@ -1,6 +1,7 @@
 """The Decider that reads option letters from a language model."""
 
 import asyncio
+from collections.abc import Iterable
 from functools import partial
 
 from oneletter.decide.admission import Admission
@@ -19,6 +20,7 @@ from oneletter.wire.errors import ContextOverflow, InvalidRequest
 from oneletter.wire.reply import Card, InspectedQuestion, Inspection, Limits, Reply
 from oneletter.wire.request import MAX_LEVELS, MAX_QUESTIONS, Choice, Question, Request
 
+_POSED_AT_ONCE = 8  # a large request must leave the tokenizer free for others
 _INSPECTED_CHARACTERS = 8_000_000  # 1,000 copies of a long state would be gigabytes; later prompts are left out
 
 
@@ -27,7 +29,8 @@ class Readout:
         self._engine = engine
         self._settings = settings
         self._admission = Admission(settings.max_reads, settings.bulk_reads, settings.max_queue)
-        self._thinkers = asyncio.Semaphore(settings.reason_concurrency)
+        bulk_thoughts = min(settings.bulk_reads, max(1, settings.reason_concurrency - 1))
+        self._thinkers = Admission(settings.reason_concurrency, bulk_thoughts, settings.max_reads + settings.max_queue)
         self._fitting: tuple[Model, Shared[Fitted]] | None = None
         self._fitted: Fitted | None = None
 
@@ -36,10 +39,16 @@ class Readout:
         effort = resolve_effort(request.x_options, self._settings)
         if effort.thinking and has_images(request):
             raise InvalidRequest.at(("x_options", "reason"), "Reasoning does not take images; set it to false")
-        with self._admission.admit(len(request.questions), request.x_options.priority) as ticket:
+        count, priority = len(request.questions), request.x_options.priority
+        with (
+            self._admission.admit(count, priority) as ticket,
+            self._thinkers.admit(count if effort.thinking else 0, priority) as thinker,
+        ):
             fitted = await self._current()
-            prompter, plans = await self._plan(fitted, request, effort)
-            limit = fitted.model.info.context - 1
+            prompter, limit = await self._begin(fitted, request, effort), fitted.model.info.context - 1
+            # Where the state alone is too long, one question is enough to give a count.
+            posed = list(request.questions.items())[: 1 if prompter.state_length > limit else None]
+            plans = await _plan(fitted, prompter, effort, posed)
             for planned in plans:
                 if planned.length > limit:
                     loc = ("state",) if prompter.state_length > limit else ("questions", planned.name)
@@ -47,7 +56,7 @@ class Readout:
             reader = Reader(fitted.model, ticket)
             reader.input_tokens = prompter.common_length
             warmed = await _warm(fitted, prompter, plans, reader)
-            asking = Asking(fitted, effort, prompter, reader, ticket, self._thinkers, started)
+            asking = Asking(fitted, effort, prompter, reader, ticket, thinker, started)
             answers = await all_of([partial(asking.answer, planned) for planned in plans])
         if warmed:
             fitted.warming.learn(prompter.shared_length, reader.reads)
@@ -60,7 +69,9 @@ class Readout:
 
     async def inspect(self, request: Request) -> Inspection:
         fitted = await self._current()
-        prompter, plans = await self._plan(fitted, request, resolve_effort(request.x_options, self._settings))
+        effort = resolve_effort(request.x_options, self._settings)
+        prompter = await self._begin(fitted, request, effort)
+        plans = await _plan(fitted, prompter, effort, request.questions.items())
         limit = fitted.model.info.context - 1
         questions, room = {}, _INSPECTED_CHARACTERS
         for planned in plans:
@@ -117,13 +128,12 @@ class Readout:
             self._fitted = await self._fitting[1]()
         return self._fitted
 
-    async def _plan(self, fitted: Fitted, request: Request, effort: Effort) -> tuple[Prompter, list[Planned]]:
-        """Pose every question before any is read, so that a request that must be refused costs the engine nothing."""
+    async def _begin(self, fitted: Fitted, request: Request, effort: Effort) -> Prompter:
         for name, question in request.questions.items():
             self._check_size(fitted, name, question, effort)
         prompter = Prompter(fitted.model, fitted.template, fitted.tokenizer, effort.layout)
         await prompter.take_state(request)
-        return prompter, await all_of([partial(_pose, prompter, effort, *each) for each in request.questions.items()])
+        return prompter
 
     def _check_size(self, fitted: Fitted, name: str, question: Question, effort: Effort) -> None:
         count, covered = len(question.outcomes), fitted.max_labels - effort.none_of_these
@@ -143,7 +153,15 @@ class Readout:
         )
 
 
-async def _pose(prompter: Prompter, effort: Effort, name: str, question: Question) -> Planned:
+async def _plan(
+    fitted: Fitted, prompter: Prompter, effort: Effort, questions: Iterable[tuple[str, Question]]
+) -> list[Planned]:
+    """Pose every question before any is read, so that a request that must be refused costs the engine nothing."""
+    reserve = fitted.thinking_reserve if effort.thinking else 0
+    return await all_of([partial(_pose, prompter, effort, reserve, *each) for each in questions], _POSED_AT_ONCE)
+
+
+async def _pose(prompter: Prompter, effort: Effort, reserve: int, name: str, question: Question) -> Planned:
     options = option_texts(question)
     orders = [list(range(len(options)))]
     if effort.orders > 1 and isinstance(question, Choice):  # reordering yes/no or a scale makes answers worse
@@ -151,7 +169,7 @@ async def _pose(prompter: Prompter, effort: Effort, name: str, question: Questio
     if effort.none_of_these:
         orders = [[*order, len(options)] for order in orders]
         options.append(NONE_OF_THESE)
-    return Planned(name, question, [await prompter.pose(question, options, order) for order in orders])
+    return Planned(name, question, [await prompter.pose(question, options, order) for order in orders], reserve)
 
 
 async def _warm(fitted: Fitted, prompter: Prompter, plans: list[Planned], reader: Reader) -> bool:

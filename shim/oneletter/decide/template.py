@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, pairwise
+from itertools import pairwise
 
 from oneletter.engines.engine import Model, Tokens
 from oneletter.readout import prompt
@@ -81,9 +81,7 @@ async def _find_labels(model: Model, tail_text: str, tail: Tokens, space: str) -
     # A control token ends whatever came before it, so where the tail starts with one, many replies fit in one call.
     size = _CHECKS_A_CALL if is_control((await model.tokenize(tail_text))[1][0]) else 1
     checks = [partial(_spell, model, tail_text, tail, replies[i : i + size]) for i in range(0, len(replies), size)]
-    tokens: list[int | None] = []
-    for start in range(0, len(checks), _CALLS_AT_ONCE):
-        tokens += chain.from_iterable(await all_of(checks[start : start + _CALLS_AT_ONCE]))
+    tokens = [token for found in await all_of(checks, _CALLS_AT_ONCE) for token in found]
     labels = [
         Label(letters, token, None if variant == token else variant, spaced=bool(space))
         for letters, token, variant in zip(CANDIDATES, tokens[::2], tokens[1::2], strict=True)

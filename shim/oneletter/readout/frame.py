@@ -28,4 +28,6 @@ def find_frame(rendered: str) -> Frame | None:
     head, tail = (_DATED.sub("", part) for part in rendered.split(SLOT))
     if tail.rstrip().endswith("<think>"):  # a template that cannot switch thinking off
         tail += "\n</think>\n\n"
+    if tail.endswith("<|start|>assistant"):  # gpt-oss names a channel before it says anything
+        tail += "<|channel|>final<|message|>"
     return Frame(head, tail)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     GetCoreSchemaHandler,
@@ -13,7 +14,7 @@ from pydantic import (
     ValidationError,
     model_validator,
 )
-from pydantic_core import CoreSchema, ErrorDetails, core_schema
+from pydantic_core import CoreSchema, ErrorDetails, PydanticKnownError, core_schema
 
 from oneletter.wire.errors import InvalidRequest, Problem
 
@@ -22,6 +23,7 @@ MAX_OPTIONS = 255
 MAX_LEVELS = 26
 MAX_ORDERS = 16
 _MAX_PROBLEMS = 20
+_MAX_ASSETS = 64  # a model's own limit is lower, and is checked where images are opened
 
 T = TypeVar("T")
 
@@ -36,6 +38,18 @@ def _text_schema(_source: object, _handler: GetCoreSchemaHandler) -> CoreSchema:
         custom_error_type="text_type",
         custom_error_message="Input should be a string, an object or an array",
     )
+
+
+def _at_most(limit: int) -> BeforeValidator:
+    """pydantic counts a dictionary's entries only once it has validated them all, which can take seconds."""
+
+    def check(value: object) -> object:
+        if isinstance(value, dict) and len(value) > limit:
+            counts = {"field_type": "Dictionary", "max_length": limit, "actual_length": len(value)}
+            raise PydanticKnownError("too_long", counts)
+        return value
+
+    return BeforeValidator(check)
 
 
 Text = Annotated[str | dict[str, Any] | list[Any], GetPydanticSchema(_text_schema)]
@@ -78,7 +92,7 @@ class Choice(_Open):
 
     type: Literal["choice"] = "choice"
     instructions: Text | None = None
-    criteria: dict[str, Text | None] = Field(min_length=1, max_length=MAX_OPTIONS)
+    criteria: Annotated[dict[str, Text | None], Field(min_length=1, max_length=MAX_OPTIONS), _at_most(MAX_OPTIONS)]
 
     @property
     def outcomes(self) -> tuple[str, ...]:
@@ -99,7 +113,9 @@ class Score(_Open):
 
 Question = Annotated[Noul | Choice | Score, Field(discriminator="type")]
 Questions = Annotated[
-    dict[Annotated[str, StringConstraints(min_length=1)], Question], Field(min_length=1, max_length=MAX_QUESTIONS)
+    dict[Annotated[str, StringConstraints(min_length=1)], Question],
+    Field(min_length=1, max_length=MAX_QUESTIONS),
+    _at_most(MAX_QUESTIONS),
 ]
 
 
@@ -150,8 +166,8 @@ class Request(_Open):
     state: Text
     model: str | None = None
     questions: Questions
-    assets: dict[str, Asset] | None = None
-    images: list[str] | None = None
+    assets: Annotated[dict[str, Asset], _at_most(_MAX_ASSETS)] | None = None
+    images: Annotated[list[str], Field(max_length=_MAX_ASSETS)] | None = None
     x_options: Options = Options()
 
     def to_json(self) -> bytes:

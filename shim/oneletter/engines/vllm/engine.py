@@ -32,19 +32,21 @@ class VllmEngine:
         await self._http.aclose()
 
     def _doubt(self) -> None:
-        self._trusted_until = 0
+        self._current = None
 
     async def _find_model(self) -> VllmModel:
         try:
             response = await self._http.get("/v1/models", timeout_s=min(_LISTING_TIMEOUT_S, self._settings.timeout))
         except EngineUnreachable:
-            self._current = None
+            self._doubt()
             raise EngineUnreachable(
                 f"the engine (vLLM) is not reachable at {self._http.url}; wait for it to load, or check SHIM_VLLM"
             ) from None
+        if response.status >= 500:  # a router's word that vLLM is down; what comes back may differ in any way
+            self._doubt()
         listed = self._pick(parse(Listing, response).data)
         if not self._current or self._current[0] != listed:
-            self._current = None
+            self._doubt()
             self._current = listed, await self._open(listed)
         self._trusted_until = time.monotonic() + _TRUST_S
         return self._current[1]

@@ -8,13 +8,16 @@ from dataclasses import replace
 
 from oneletter.engines.engine import Chat, ModelInfo, Picture, Prompt, Reading, Thought
 from oneletter.engines.http import Http, Response
-from oneletter.engines.vllm.replies import Completion, Detokenized, Tokenized, is_overflow, parse
-from oneletter.wire.errors import ContextOverflow, EngineError, EngineUnreachable, OneletterError, SetupError
+from oneletter.engines.vllm.replies import Completion, Detokenized, Tokenized, failure, is_overflow, parse
+from oneletter.readout.control import is_control
+from oneletter.wire.errors import ContextOverflow, EngineError, EngineUnreachable, SetupError
 
 Body = dict[str, object]
 
 AFFINITY_HEADER = "X-Session-ID"
 _ID_CAPS = (256, 128)  # how many `logprob_token_ids` vLLM 0.35 and its predecessors take
+_PASSING_FAILURES = (429, 502, 503, 504)
+_THOUGHT_TIMEOUT_S = 86400  # a thought is bounded by its own deadline, which leaves the first answer standing
 _BLACK_SQUARE = Picture(
     "image/png",
     base64.b64decode(
@@ -25,7 +28,7 @@ _BLACK_SQUARE = Picture(
 
 class VllmModel:
     def __init__(self, http: Http, info: ModelInfo, on_doubt: Callable[[], None]) -> None:
-        """`on_doubt` is called when a failure suggests that vLLM has restarted."""
+        """`on_doubt` is called when a failure suggests that vLLM has broken or restarted."""
         self._http = http
         self._on_doubt = on_doubt
         self._spelled: dict[int, str] = {}
@@ -43,13 +46,22 @@ class VllmModel:
         if len(parse(Completion, response).logprobs(tokens)) > cap // 2:
             self.info = replace(self.info, max_ids=cap, exact=True)
         response = await self._post("/tokenize", self._chat(Chat(None, (_BLACK_SQUARE,))))
+        if response.status in _PASSING_FAILURES:
+            raise failure(response)
         self.info = replace(self.info, vision=response.status == 200)
 
     async def render(self, system: str | None, user: str, *, thinking: bool) -> str | None:
         response = await self._post("/tokenize", self._chat(Chat(system, (user,)), thinking=thinking))
         if response.status == 400:
             return None
-        return await self._detokenize(parse(Tokenized, response).tokens)
+        tokens = parse(Tokenized, response).tokens
+        text = await self._detokenize(tokens)
+        for lost in set(tokens).difference((await self.tokenize(text))[0]):
+            if is_control(await self._spell(lost)):  # Mistral's own tokenizer never reads one from text
+                raise SetupError(
+                    f"{self.info.name}'s tokenizer cannot spell its chat template; start vLLM with --tokenizer-mode hf"
+                )
+        return text
 
     async def tokenize(self, text: str) -> tuple[list[int], list[str]]:
         body = {"model": self.info.name, "prompt": text, "add_special_tokens": False, "return_token_strs": True}
@@ -81,7 +93,7 @@ class VllmModel:
 
     async def generate(self, prompt: Prompt, max_tokens: int, stop: str) -> Thought:
         body: Body = {"model": self.info.name, "max_tokens": max_tokens, "temperature": 0, "stop": [stop]}
-        reply = await self._complete(prompt, body)
+        reply = await self._complete(prompt, body, _THOUGHT_TIMEOUT_S)
         return Thought(reply.choices[0].text, reply.choices[0].finish_reason == "stop", reply.cost)
 
     def _one_token(self) -> Body:
@@ -98,11 +110,11 @@ class VllmModel:
             "chat_template_kwargs": {"enable_thinking": thinking, "thinking": thinking},
         }
 
-    async def _complete(self, prompt: Prompt, body: Body) -> Completion:
+    async def _complete(self, prompt: Prompt, body: Body, timeout_s: float | None = None) -> Completion:
         body["prompt"] = tokens = prompt.shared + prompt.own
         key = prompt.shared if prompt.sticky else tokens
         affinity = zlib.crc32(struct.pack(f"{len(key)}I", *key))
-        response = await self._post("/v1/completions", body, {AFFINITY_HEADER: f"{affinity:08x}"})
+        response = await self._post("/v1/completions", body, {AFFINITY_HEADER: f"{affinity:08x}"}, timeout_s)
         reply = parse(Completion, self._within_context(response))
         if reply.usage.prompt_tokens != len(prompt):
             raise EngineError(f"the engine read {reply.usage.prompt_tokens} tokens of a prompt of {len(prompt)}")
@@ -123,16 +135,18 @@ class VllmModel:
             raise ContextOverflow(("state",), self.info.context, self.info.context - 1, exact=False)
         return response
 
-    async def _post(self, path: str, body: Body, headers: dict[str, str] | None = None) -> Response:
+    async def _post(
+        self, path: str, body: Body, headers: dict[str, str] | None = None, timeout_s: float | None = None
+    ) -> Response:
         try:
             try:
-                response = await self._http.post(path, body, headers=headers)
+                response = await self._http.post(path, body, headers=headers, timeout_s=timeout_s)
             except EngineUnreachable:  # often a kept-alive connection that was closed; every call is safe to repeat
-                response = await self._http.post(path, body, headers=headers)
-        except OneletterError:
+                response = await self._http.post(path, body, headers=headers, timeout_s=timeout_s)
+        except EngineUnreachable:
             self._on_doubt()
             raise
-        if response.status == 404:
+        if response.status == 404 or response.status >= 500:
             self._on_doubt()
         return response
 
