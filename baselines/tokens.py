@@ -10,7 +10,7 @@ HERE = Path(__file__).resolve().parent
 try:
     from oneletter.evaluate.blocks import as_markdown
     from oneletter.evaluate.items import load_run
-    from oneletter.evaluate.recorded import tokens_table, with_cap
+    from oneletter.evaluate.recorded import kept_runs, tokens_table, with_cap
     from oneletter.evaluate.tasks import tasks_by_id
     from oneletter.wire.errors import UsageError
 except ModuleNotFoundError:
@@ -23,13 +23,14 @@ def main() -> None:
     parser.add_argument("--tasks", nargs="+", default=[], metavar="FILES", help="the harness's own rows need these")
     parser.add_argument("--cap", type=int, default=4096, help="the token cap of rows that do not say if they hit it")
     arguments = parser.parse_args()
-    ours = {name: HERE / f"runs/{name}.jsonl" for name in ("readout", "written", "reasoned")}
-    paths = {str(path): path for path in arguments.results} or ours
     try:
         tasks = tasks_by_id(arguments.tasks)
-        runs = {name: with_cap(load_run(path, tasks), arguments.cap) for name, path in paths.items()}
+        runs = {str(path): with_cap(load_run(path, tasks), arguments.cap) for path in arguments.results}
+        runs = runs or kept_runs(HERE / "runs", "readout", "written", "reasoned")
     except UsageError as error:
         sys.exit(error.message)
+    if not runs:
+        sys.exit(f"{HERE / 'runs'} holds no run; name a results file")
     print(as_markdown(tokens_table(runs)))
 
 

@@ -3,6 +3,7 @@
 import argparse
 import runpy
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -11,30 +12,43 @@ PAGES = [ROOT / "rescore/README.md", ROOT / "baselines/README.md"]
 try:
     from oneletter.evaluate import recorded
     from oneletter.evaluate.blocks import Table, as_markdown
-    from oneletter.evaluate.items import Run, load_run
+    from oneletter.evaluate.items import Run
     from oneletter.wire.errors import UsageError
 except ModuleNotFoundError:
     runpy.run_path(str(ROOT / "scripts/environment.py"))["enter"]()
 
 
-def runs(folder: str, *names: str) -> dict[str, Run]:
-    return {name: load_run(ROOT / folder / f"runs/{name}.jsonl") for name in names}
+def runs(*names: str, folder: str = "rescore") -> dict[str, Run]:
+    return recorded.kept_runs(ROOT / folder / "runs", *names)
 
 
-def tables() -> dict[str, Table]:
-    samples = runs("rescore", "banking77", "nlupp", "vader")
-    retrieval = runs("rescore", "retrieval", "retrieval-none")
-    intents = runs("rescore", "banking26", "banking26-reread", "banking26-reason")
-    baselines = runs("baselines", "readout", "written", "reasoned")
-    puzzles = {"bbh": baselines["readout"]} | runs("rescore", "bbh-reread", "bbh-reason")
+def section(make: Callable[[dict[str, Run]], Table], *names: str, needs_first: bool = False) -> str:
+    """The table of those runs that have been recorded. The others, and any that stopped short, are named."""
+    found = runs(*names) | runs(*names, folder="baselines")
+    found = {name: found[name] for name in names if name in found}
+    notes = [f"`{name}` is not recorded." for name in names if name not in found]
+    notes += [
+        f"`{name}` has the first {len(run.items)} of its {run.planned} items."
+        for name, run in found.items()
+        if len(run.items) < run.planned
+    ]
+    table = [as_markdown(make(found))] if found and (names[0] in found or not needs_first) else []
+    return "\n".join([*table, *(["> " + " ".join(notes)] if notes else [])])
+
+
+def tables() -> dict[str, str]:
+    every = runs(*sorted(path.stem for path in ROOT.glob("rescore/runs/*.jsonl")))
     return {
-        "runs": recorded.runs_table(samples | retrieval | intents | puzzles),
-        "accuracy": recorded.accuracy_table(samples),
-        **{name: recorded.sizes_table(run) for name, run in retrieval.items()},
-        "absences": recorded.absences_table(retrieval),
-        "banking26": recorded.pairs_table(intents),
-        "bbh": recorded.pairs_table(puzzles),
-        "tokens": recorded.tokens_table(baselines),
+        "runs": as_markdown(recorded.runs_table(every)),
+        "accuracy": section(recorded.accuracy_table, "banking77", "nlupp", "vader"),
+        "retrieval": section(lambda found: recorded.sizes_table(*found.values()), "retrieval"),
+        "retrieval-none": section(lambda found: recorded.sizes_table(*found.values()), "retrieval-none"),
+        "absences": section(recorded.absences_table, "retrieval", "retrieval-none"),
+        "banking26": section(
+            recorded.pairs_table, "banking26", "banking26-reread", "banking26-reason", needs_first=True
+        ),
+        "bbh": section(recorded.pairs_table, "readout", "bbh-reread", "bbh-reason", needs_first=True),
+        "tokens": section(recorded.tokens_table, "readout", "written", "reasoned"),
     }
 
 
@@ -50,7 +64,7 @@ def main() -> None:
         for page in PAGES:
             page.write_text(recorded.fill(page.read_text(encoding="utf-8"), derived), encoding="utf-8")
     else:
-        print("\n\n".join(f"<!-- table: {name} -->\n{as_markdown(table)}" for name, table in derived.items()))
+        print("\n\n".join(f"<!-- table: {name} -->\n{text}" for name, text in derived.items()))
 
 
 if __name__ == "__main__":

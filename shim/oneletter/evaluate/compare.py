@@ -41,10 +41,14 @@ class Comparison:
     broken_ids: list[str]
 
     @property
+    def significant(self) -> bool:
+        return self.p_value < _LEVEL
+
+    @property
     def verdict(self) -> str:
         if not self.fixed and not self.broken:
             return "No difference: the two runs got exactly the same items right."
-        if self.p_value < _LEVEL:
+        if self.significant:
             better = "better" if self.fixed > self.broken else "worse"
             return f"B is {better} than A, and the gap is more than noise (p = {self.p_value:.2g})."
         return (
@@ -57,7 +61,7 @@ class Comparison:
         return f"{100 * self.difference:+.1f} ({100 * low:+.1f} to {100 * high:+.1f})"
 
     def to_json(self) -> dict[str, Any]:
-        return {"format": JSON_FORMAT, "verdict": self.verdict, "significant": self.p_value < _LEVEL, **asdict(self)}
+        return {"format": JSON_FORMAT, "verdict": self.verdict, "significant": self.significant, **asdict(self)}
 
 
 def _check_same(a: Item, b: Item, runs: tuple[Run, Run]) -> None:

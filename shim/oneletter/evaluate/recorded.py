@@ -4,13 +4,25 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 
-from oneletter.evaluate.blocks import Table, as_markdown, number, percent
+from oneletter.evaluate.blocks import Table, number, percent
 from oneletter.evaluate.compare import compare, mean_of
-from oneletter.evaluate.items import Run
+from oneletter.evaluate.items import Run, load_run
+from oneletter.evaluate.manifest import read_manifest
 from oneletter.evaluate.report import endings, interval, retrieval_table, scores_table
 from oneletter.evaluate.summary import Cost, Retrieval, Scores, Spread, summarise
 from oneletter.wire.errors import UsageError
+
+
+def kept_runs(folder: Path, *names: str) -> dict[str, Run]:
+    """Those of the named runs that have been recorded, whole or up to a `--limit`, and are not being written now."""
+    runs = {}
+    for name in names:
+        manifest = read_manifest(path := folder / f"{name}.jsonl")
+        if manifest and manifest.n_attempted and manifest.n_attempted == path.read_bytes().count(b"\n"):
+            runs[name] = load_run(path)
+    return runs
 
 
 def accuracy_table(runs: Mapping[str, Run]) -> Table:
@@ -66,6 +78,7 @@ def _pair(name: str, first: Run, run: Run) -> dict[str, object]:
         "Broken": pair.broken,
         "Points gained (95% interval)": pair.gap,
         "p": f"{pair.p_value:.2f}",
+        "Helped": "no" if pair.difference <= 0 else "yes" if pair.significant else "could be noise",
     }
     return {
         "Run": name + (f" ({endings(cost)})" if cost.reasoning else ""),
@@ -122,7 +135,7 @@ def runs_table(runs: Mapping[str, Run]) -> Table:
     return Table(["Model", "Fingerprint", "Hardware", "Date", "Runs"], rows, text_columns=5)
 
 
-def fill(page: str, tables: Mapping[str, Table]) -> str:
-    """A Markdown page, with each table set under its `<!-- table: NAME -->` line in place of the one there."""
-    marked = re.compile(r"^(<!-- table: (\S+) -->\n)(?:\|.*\n)*", re.MULTILINE)
-    return marked.sub(lambda found: f"{found[1]}{as_markdown(tables[found[2]])}\n", page)
+def fill(page: str, texts: Mapping[str, str]) -> str:
+    """A Markdown page, with each text set under its `<!-- table: NAME -->` line, in place of the lines there."""
+    marked = re.compile(r"^(<!-- table: (\S+) -->\n)(?:.+\n)*", re.MULTILINE)
+    return marked.sub(lambda found: f"{found[1]}{texts[found[2]]}\n", page)
