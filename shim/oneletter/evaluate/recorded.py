@@ -31,7 +31,7 @@ def accuracy_table(runs: Mapping[str, Run]) -> Table:
     for row, run in zip(scores.rows, runs.values(), strict=True):
         mass = Spread.of(item.label_mass for item in run.items)
         guess = max(Counter(item.gold for item in run.items).values()) / len(run.items)
-        rows.append([*row, percent(guess), number(mass and mass.mean), number(mass and mass.min)])
+        rows.append([*row, percent(guess), number(mass.mean if mass else None), number(mass.min if mass else None)])
     return Table([*scores.header, "Commonest answer", "Label mass, mean", "Label mass, least"], rows)
 
 
@@ -55,8 +55,8 @@ def _tokens(name: str, run: Run) -> dict[str, object]:
         "Correct": f"{scores.correct}/{scores.n}",
         "Accuracy": percent(scores.accuracy),
         "95% interval": interval(scores),
-        "p50, s": number(cost.latency_s and cost.latency_s.p50, 1),
-        "p95, s": number(cost.latency_s and cost.latency_s.p95, 1),
+        "p50, s": number(cost.latency_s.p50 if cost.latency_s else None, 1),
+        "p95, s": number(cost.latency_s.p95 if cost.latency_s else None, 1),
         "In flight": cost.concurrency or "-",
     }
 
