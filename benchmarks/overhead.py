@@ -21,7 +21,7 @@ from oneletter.settings import Settings
 from oneletter.wire.request import parse_request
 from tests.support.servers import free_port, shim_process
 
-STATE_TOKENS, SERIAL, CONCURRENT, TURNS = 100, 1000, 3000, 3
+STATE_TOKENS, SERIAL, CONCURRENT, TURNS = 100, 1000, 1500, 7
 
 
 def decision() -> Body:
@@ -46,6 +46,7 @@ async def throughput(shim: Http, process: psutil.Process) -> None:
     runs: dict[int, list[tuple[float, float]]] = {16: [], 256: []}
     for _ in range(TURNS):
         for in_flight, results in runs.items():
+            await at_a_time(in_flight, lambda _: post(shim, decision()), range(in_flight))  # opens the connections
             bodies, before = [decision() for _ in range(CONCURRENT)], sum(process.cpu_times()[:2])
             seconds, _ = await timed(at_a_time(in_flight, lambda body: post(shim, body), bodies))
             results.append((CONCURRENT / seconds, CONCURRENT / (sum(process.cpu_times()[:2]) - before)))
