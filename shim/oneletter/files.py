@@ -5,8 +5,10 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +25,53 @@ _BOMS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_HIGH = re.compile(r"[^\x00-\x7f]")
+# A Windows-1252 letter before closing punctuation, as in ß“ or É”. Â, Ã and â are left out: real UTF-8 is full of them.
+_BY_CHANCE = re.compile(rb"[\xc4-\xe1\xe3-\xef][\x85\x91-\x94\x96\x97\x99\x9b\xa0\xab\xae\xb0\xb2\xb4\xbb]+")
 
 
 def shipped(folder: str) -> Path:
     """`assets` or `patches`: inside the package when installed, and beside `shim/` in a checkout."""
     package = Path(__file__).parent
     return package / folder if (package / folder).is_dir() else package.parents[1] / folder
+
+
+def expanded(path: str | Path) -> Path:
+    """With the home folder in place of `~` or `~user`. A file whose name merely starts with `~` keeps it."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        if os.path.lexists(path):
+            return Path(path)
+        raise UsageError(f"{path}: there is no home folder for {Path(path).parts[0]}; give the full path") from None
+
+
+@dataclass
+class Utf8Tally:
+    """How the bytes outside ASCII fare as UTF-8."""
+
+    invalid: int = 0
+    valid: int = 0
+    telling: int = 0
+    """Those of the valid sequences that Windows-1252 text would hardly hold by chance."""
+
+    @classmethod
+    def of(cls, chunks: Iterable[bytes]) -> "Utf8Tally":
+        tally, decoder = cls(), codecs.getincrementaldecoder("utf-8")("surrogateescape")
+        for chunk in chunks:
+            for character, count in Counter(_HIGH.findall(decoder.decode(chunk))).items():
+                if "\udc80" <= character <= "\udcff":
+                    tally.invalid += count
+                else:
+                    tally.valid += count
+                    tally.telling += 0 if _BY_CHANCE.fullmatch(character.encode()) else count
+        tally.invalid += len(decoder.decode(b"", final=True))
+        return tally
+
+    @property
+    def another_encoding(self) -> bool:
+        """As against UTF-8 with damage, which a code page would garble."""
+        return not self.telling and self.valid <= self.invalid
 
 
 def decode(data: bytes) -> str:
@@ -41,7 +84,7 @@ def decode(data: bytes) -> str:
     try:
         return data.decode()
     except UnicodeDecodeError:
-        if not data.decode(errors="ignore").isascii():  # UTF-8 with damage, which another code page would garble
+        if not Utf8Tally.of([data]).another_encoding:
             raise
         return data.decode("cp1252")
 
@@ -73,10 +116,14 @@ class _Yaml(yaml.SafeLoader):
 
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012 - PyYAML's own class-level table
 
+    def construct_scalar(self, node: yaml.ScalarNode | yaml.MappingNode) -> str:
+        text = str(super().construct_scalar(node))
+        return text.encode("utf-16", "surrogatepass").decode("utf-16")  # joins escaped pairs, and refuses half of one
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         if not all(isinstance(key, yaml.ScalarNode) for key, _ in node.value):
             raise ValueError(f"line {node.start_mark.line + 1} has a key that is not text")
-        return _unique([(key.value, self.construct_object(value, deep=True)) for key, value in node.value])
+        return _unique([(self.construct_scalar(k), self.construct_object(v, deep=True)) for k, v in node.value])
 
 
 for _tag, _pattern in {
@@ -93,8 +140,12 @@ def read_document(path: Path) -> Any:
     text = read_text(path)
     try:
         if path.suffix.lower() == ".json":
-            return json.loads(text, object_pairs_hook=_unique)
+            document = json.loads(text, object_pairs_hook=_unique)
+            json.dumps(document, ensure_ascii=False).encode()  # an escape can spell half a surrogate pair
+            return document
         return yaml.load(text, _Yaml)
+    except UnicodeError:
+        raise UsageError(f"{path} holds half of a surrogate pair, which is not text; repair that escape") from None
     except json.JSONDecodeError as error:
         raise UsageError(f"{path}:{error.lineno}: not valid JSON: {error.msg}") from None
     except yaml.MarkedYAMLError as error:

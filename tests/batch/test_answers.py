@@ -154,3 +154,23 @@ def test_a_filled_review_file_gives_labels_for_the_same_states_and_is_never_over
     assert Labels(table, questions).of(row) == {"team": "sales"}
     assert "has labels in it" in desk.run(*command, column=None).err
     assert review.read_text() == filled
+
+
+def test_out_never_replaces_a_filled_review_file(desk):
+    desk.table(["p=0.6"])
+    desk.run("--review", "review.csv")
+    review = Path("review.csv")
+    review.write_text(filled := review.read_text().replace(",,billing", ",sales,billing"))
+    ended = desk.run(out="review.csv")
+    assert (ended.code, "give --out another name" in ended.err, review.read_text()) == (2, True, filled)
+
+
+def test_levels_of_a_scale_from_one_read_back_from_the_output_and_the_review_file(desk):
+    desk.table(["p=0.6"])
+    desk.run(out="plain.csv")
+    level = desk.rows("plain.csv")[0]["mood"]
+    Path("q.json").write_text('{"mood": {"type": "score", "criteria": ["1", "2", "3"]}}')
+    desk.run("--review", "review.csv")
+    assert desk.rows()[0]["mood"] == desk.rows("review.csv")[0]["mood_suggested"] == str(int(level) + 1)
+    table = open_table(Path("out.csv"))
+    assert list(map(Labels(table, read_questions(Path("q.json"))).of, table.rows())) == [{"mood": level}]

@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from oneletter.tables.labels import Labels, parse_label
+from oneletter.tables.cells import guard
+from oneletter.tables.labels import Labels, level_names, parse_label
 from oneletter.tables.read import open_table
 from oneletter.tables.review import is_review
 from oneletter.tables.state import States
@@ -69,3 +70,19 @@ def test_a_newer_review_file_is_refused(tmp_path):
     (tmp_path / "t.csv").write_text("text,oneletter_review_v2\na,b\n")
     with pytest.raises(UsageError, match="newer oneletter"):
         is_review(open_table(tmp_path / "t.csv"))
+
+
+@pytest.mark.parametrize("form", ["{}", "{} stars", "{}.0", "({}) good"])
+def test_on_a_scale_from_one_a_number_means_the_description(form):
+    scale = Score(criteria=[form.format(number) for number in range(1, 6)])
+    assert [parse_label(scale, str(number)) for number in range(7)] == [None, "0", "1", "2", "3", "4", None]
+
+
+@pytest.mark.parametrize(
+    "criteria",
+    [["3", "2", "1"], ["-1 bad", "0", "+1 good"], ["1 bad", "so-so", "so-so", "4 good"], ["0", "1"], ["5", "9"]],
+)
+def test_a_level_as_it_is_written_reads_back(criteria):
+    scale = Score(criteria=criteria)
+    written = [guard(str(level_names(scale).get(level, level))) for level in range(len(criteria))]
+    assert [parse_label(scale, text) for text in written] == list(scale.outcomes)

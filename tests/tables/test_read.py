@@ -5,6 +5,7 @@ from datetime import datetime
 import openpyxl
 import pytest
 
+from oneletter.files import decode, read_document
 from oneletter.tables.read import open_table
 from oneletter.tables.state import States
 from oneletter.tables.table import Hints
@@ -184,3 +185,61 @@ def test_the_sheet_is_found_by_its_columns_or_asked_for(tmp_path):
     with pytest.raises(UsageError, match="--sheet one of 'Notes', 'Data'"):
         states(path)
     assert states(path, sheet="notes") == [{"who": "a", "what": "b"}]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "id,channel,body\n1,chat,a\n2,phone,b\n3,email,c\n4,chat,d\n",
+        "Tickets\n\nid,channel,body\n\n1,email,a\n2,chat,b\n",
+        "id,body\n1,a;email;b\n2,c\n",
+        "channel\nchat\nemail\nphone\n",
+    ],
+)
+def test_a_value_named_like_the_column_does_not_make_its_row_the_header(read, content):
+    with pytest.raises(UsageError, match="no column 'email'"):
+        read(content, ["email"])
+
+
+@pytest.mark.parametrize(
+    "title",
+    [
+        "Exported by,Anna,2026-03-01\n\n",
+        "Exported by,Anna,2026-03-01\n",
+        "Exported by,Anna,Sales\n,,\n",
+        "Exported by,Anna,2026-03-01\nFilter,open,all\n\n",
+    ],
+)
+def test_a_title_as_wide_as_the_table_is_never_taken_for_the_header(read, title):
+    row = title.count("\n") + 1
+    with pytest.raises(UsageError, match=f"--header-row 1 or --header-row {row}"):
+        read(title + CLEAN)
+    assert read(title + CLEAN, header_row=row) == STATES
+    assert read(title + CLEAN, ["text"]) == [state["text"] for state in STATES]
+
+
+def test_double_spacing_is_no_sign_of_a_title(read):
+    assert read("a,b\r\r\nc,d\r\r\ne,f\r\r\n") == [{"a": "c", "b": "d"}, {"a": "e", "b": "f"}]
+
+
+@pytest.mark.parametrize("text", ["„Gruß“", "“CAFÉ”", "«\u00a0café\u00a0»"])
+def test_windows_1252_that_is_partly_valid_utf_8_by_chance(read, text):
+    assert read(f"id,text\n1,{text}\n".encode("cp1252"), ["text"]) == [text]
+    assert decode(text.encode("cp1252")) == text
+
+
+def test_a_mix_of_encodings_is_refused_with_the_likelier_one(read):
+    mixed = "id,text\n1,für Jürgen\n".encode("cp1252") + "2,é\n".encode()
+    with pytest.raises(UsageError, match="perhaps cp1252"):
+        read(mixed)
+    with pytest.raises(UnicodeError):
+        decode(mixed)
+
+
+@pytest.mark.parametrize("name", ["q.json", "q.yaml"])
+def test_a_document_may_spell_a_surrogate_pair_but_not_half_of_one(tmp_path, name):
+    (tmp_path / name).write_text('{"a": "\\ud83d\\ude00"}')
+    assert read_document(tmp_path / name) == {"a": "😀"}
+    (tmp_path / name).write_text('{"a": "\\ud83d"}')
+    with pytest.raises(UsageError, match="half of a surrogate pair"):
+        read_document(tmp_path / name)

@@ -8,7 +8,8 @@ from pathlib import Path
 from oneletter.batch.columns import AnswerColumns
 from oneletter.batch.job import Job, check_paths
 from oneletter.batch.journal import Journal, journal_path, scratch
-from oneletter.batch.review import Pile, check_replaceable, review_layout
+from oneletter.batch.review import Pile, check_no_labels, check_replaceable, review_layout
+from oneletter.tables.labels import level_names
 from oneletter.tables.table import Row
 from oneletter.tables.write import Extended, Extension, check_fits_workbook, kind_to_write
 from oneletter.wire.errors import UsageError
@@ -43,6 +44,7 @@ class Output:
             kind_to_write(path)
         check_paths([job.table.path, *also_read], [*self.paths, journal_path(self.path)])
         AnswerColumns.beside(job.table, job.questions, self.prefix)
+        check_no_labels(self.path)
         if self.review:
             review_layout(job.table, list(job.questions), gated=True)
             check_replaceable(self.review)
@@ -53,15 +55,18 @@ class Output:
 
     def write(self, job: Job, journal: Journal, summary: Summary, *, gated: bool) -> None:
         """Write both files, counting their rows into `summary`."""
+        check_no_labels(self.path)
         self._remove_drafts()
         ids = list(job.questions)
         columns = replace(AnswerColumns.beside(job.table, ids, self.prefix), gated=gated)
+        levels = [level_names(question) for question in job.questions.values()]
 
         def rows(pile: Pile) -> Iterator[Extended]:
             for item in job.items():
                 if (verdict := journal.get(item.key)) is None:
                     job.check_unchanged()
                     raise UsageError(f"{journal.path} has no answer for {job.table.where(item.row)}; run this again")
+                verdict = verdict.spelt(levels)
                 summary.rows += 1
                 summary.errors += bool(verdict.error)
                 summary.retryable += verdict.retry

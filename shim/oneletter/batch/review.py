@@ -34,10 +34,29 @@ def check_replaceable(path: Path) -> None:
     table = open_table(path, expect=[MARKER])
     if not is_review(table):
         raise UsageError(f"{path} exists and is not a review file; move it, or give --review another name")
+    _refuse_labels(table, "--review")
+
+
+def check_no_labels(path: Path) -> None:
+    """For --out, which may replace any file but a review file that a person has worked on."""
+    if not path.exists():
+        return
+    try:
+        table = open_table(path, expect=[MARKER])
+    except UsageError:
+        with path.open("rb") as file:
+            if MARKER.encode() in file.read(1 << 20):
+                raise UsageError(f"{path} is a review file; move it, or give --out another name") from None
+        return
+    if is_review(table):
+        _refuse_labels(table, "--out")
+
+
+def _refuse_labels(table: Table, flag: str) -> None:
     names = [fold(name) for name in table.columns]
     labels = [index for index, name in enumerate(names) if name + SUGGESTED in names]
     if any(not is_empty(row.cells[index]) for row in table.rows() for index in labels):
-        raise UsageError(f"{path} has labels in it, which would be lost; move it, or give --review another name")
+        raise UsageError(f"{table.path} has labels in it, which would be lost; move it, or give {flag} another name")
 
 
 class Pile:

@@ -1,6 +1,6 @@
 """What is kept of a reply: enough to fill a row's new cells."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from pydantic_core import from_json, to_json
@@ -38,6 +38,16 @@ class Verdict(NamedTuple):
     def from_json(cls, data: bytes) -> "Verdict":
         decisions, error, retry = from_json(data)
         return cls(tuple(Decision(*each) for each in decisions), error, retry)
+
+    def spelt(self, levels: Sequence[Mapping[int, str]]) -> "Verdict":
+        """With a name in place of each level that has one. `levels` has an entry for each question."""
+        if self.error or not any(levels):
+            return self
+        decisions = (
+            each._replace(answer=names.get(each.answer, each.answer)) if isinstance(each.answer, int) else each
+            for each, names in zip(self.decisions, levels, strict=True)
+        )
+        return self._replace(decisions=tuple(decisions))
 
     def to_json(self) -> bytes:
         return to_json(self)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import charset_normalizer
 
+from oneletter.files import Utf8Tally
 from oneletter.wire.errors import UsageError
 
 MAX_LINE_CHARACTERS = 16 << 20
@@ -30,12 +31,18 @@ def find_encoding(path: Path, given: str | None) -> str:
     line = _first_bad_line(path, encoding or "utf-8")
     if line is None:
         return encoding or "utf-8"
-    if not encoding and all(map(_is_western, _chunks(path))):
-        return "cp1252"
-    guess = None if encoding else charset_normalizer.from_bytes(next(_chunks(path))).best()
+    guess = None
+    if not encoding:
+        tally, western = Utf8Tally.of(_chunks(path)), not any(map(_OTHER_SCRIPT.search, _chunks(path)))
+        if western and tally.another_encoding:
+            return "cp1252"
+        if western and tally.telling <= tally.invalid:
+            guess = "cp1252"
+        elif best := charset_normalizer.from_bytes(next(_chunks(path))).best():
+            guess = best.encoding
     raise UsageError(
-        f"{path}:{line}: not valid {encoding or 'UTF-8, nor Windows-1252'}; repair that line, or name the file's "
-        f"encoding with --encoding{f' (perhaps {guess.encoding})' if guess else ''}"
+        f"{path}:{line}: not valid {encoding or 'UTF-8'}; repair that line, or name the file's "
+        f"encoding with --encoding{f' (perhaps {guess})' if guess else ''}"
     )
 
 
@@ -82,8 +89,3 @@ def _first_bad_line(path: Path, encoding: str) -> int | None:
     except UnicodeError:
         return line
     return None
-
-
-def _is_western(chunk: bytes) -> bool:
-    """Whether Windows-1252 is a safe reading. It would garble damaged UTF-8, so there must be none of that."""
-    return chunk.decode(errors="ignore").isascii() and not _OTHER_SCRIPT.search(chunk)

@@ -1,5 +1,6 @@
 """Finding the header of a grid of cells, which may have a title and empty rows above it."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
@@ -11,6 +12,8 @@ from oneletter.wire.errors import UsageError
 
 SAMPLE_ROWS = 200
 _MAX_TITLE_ROWS = 30
+_MAX_NAME = 80
+_NUMBER_OR_DATE = re.compile(r"[\W_]*+\d[\d\W_]*+(t[\d\W]+z?|[ap]m|utc)?")
 
 
 def filled(row: Row) -> int:
@@ -41,35 +44,67 @@ def find_header(path: Path, sample: Sequence[Row], expect: Sequence[str], given:
     named = max(sample[:_MAX_TITLE_ROWS], key=lambda row: matches(row, expect))
     if matches(named, expect) and named is sample[0] and filled(named) > 1:
         return named
-    try:
-        shaped = _by_shape(path, sample)
-    except UsageError:
-        if matches(named, expect):
-            return named
-        raise
-    return named if matches(named, expect) > matches(shaped, expect) else shaped
+    candidates = _by_shape(sample)
+    best = max(candidates, key=lambda row: matches(row, expect))
+    if filled(candidates[0]) == 1 < filled(best) and not _only_titles_above(best, sample):
+        best = candidates[0]  # one row of text that happens to split on this delimiter
+    if matches(named, expect) > matches(best, expect) and _only_titles_above(named, sample):
+        return named
+    if len(candidates) > 1 and not matches(best, expect):
+        row, below = candidates[:2]
+        raise UsageError(
+            f"{path}: row {row.number} could be the header or a title above it; "
+            f"give --header-row {row.number} or --header-row {below.number}"
+        )
+    return best
 
 
-def _by_shape(path: Path, sample: Sequence[Row]) -> Row:
+def _only_titles_above(named: Row, sample: Sequence[Row]) -> bool:
+    """Under rows as wide as the table, a row that holds a column's name is just data that happens to."""
+    widest = max((extent(row) for row in sample if row.number < named.number), default=0)
+    below = [len(row.cells) for row in sample if row.number > named.number]
+    return widest < extent(named) and (not below or widest < max(below))
+
+
+def _by_shape(sample: Sequence[Row]) -> list[Row]:
+    """The header; or several rows, where the first could be a title above another."""
     usual = Counter(extent(row) for row in reversed(sample)).most_common(1)[0][0]
-    for row, below in pairwise(sample[:_MAX_TITLE_ROWS]):
+    for index, (row, below) in enumerate(pairwise(sample[:_MAX_TITLE_ROWS])):
         set_apart = below.number > row.number + 1
         if usual == 1 and filled(row) == 1:
-            if set_apart or extent(below) > 1:
-                raise _unclear(path, row, below)
-            return row
+            return [row, below] if set_apart or extent(below) > 1 else [row]
         if extent(row) >= usual and (filled(row) > 1 or usual == 2):  # pandas leaves its index column unnamed
-            return row
+            return [row, *_rivals(sample[index:])]
         if filled(row) > 1 and not set_apart and extent(below) >= usual:
-            raise _unclear(path, row, below)
-    return max(sample[:_MAX_TITLE_ROWS], key=filled)
+            return [row, below]
+    return [max(sample[:_MAX_TITLE_ROWS], key=filled)]
 
 
-def _unclear(path: Path, row: Row, below: Row) -> UsageError:
-    return UsageError(
-        f"{path}: row {row.number} could be the header or a title above it; "
-        f"give --header-row {row.number} or --header-row {below.number}"
-    )
+def _rivals(rows: Sequence[Row]) -> list[Row]:
+    """The rows that could be the header, if the first is a title that happens to be as wide as the table."""
+    after_gap = [index for index in range(1, len(rows)) if _gap(rows[index - 1], rows[index])]
+    if len(after_gap) == len(rows) - 1 > 1:  # double spacing sets no row apart
+        after_gap = []
+    if not _has_values(rows[0]):
+        return [rows[1]] if 1 in after_gap and _could_be_names(rows[1], rows[2:]) else []
+    places = dict.fromkeys(index for index in (*after_gap[:1], 1) if index < _MAX_TITLE_ROWS)
+    return [rows[at] for at in places if (at == 1 and at in after_gap) or _could_be_names(rows[at], rows[at + 1 :])]
+
+
+def _gap(row: Row, below: Row) -> bool:
+    return below.number > row.number + 1 + sum(as_text(cell).count("\n") for cell in row.cells)
+
+
+def _has_values(row: Row) -> bool:
+    return any(_NUMBER_OR_DATE.fullmatch(fold(as_text(cell))) for cell in row.cells)
+
+
+def _could_be_names(row: Row, later: Sequence[Row]) -> bool:
+    """Names are short, are no numbers or dates, and do not come again in their own columns."""
+    if not later or filled(row) < 2 or any(len(as_text(cell)) > _MAX_NAME for cell in row.cells) or _has_values(row):
+        return False
+    pairs = (pair for other in later for pair in zip(row.cells, other.cells, strict=False))
+    return not any(name == cell and not is_empty(name) for name, cell in pairs)
 
 
 def below_header(path: Path, rows: Iterable[Row], header_row: int, width: int, advice: str) -> Iterator[Row]:

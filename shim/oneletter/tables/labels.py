@@ -11,6 +11,7 @@ from oneletter.wire.request import Question, Score
 
 _SIDES = {"yes": ("y", "true", "t", "1"), "no": ("n", "false", "f", "0")}
 _WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0{1,2}")
+_LEADING_NUMBER = re.compile(r"[(\[+]?(-?\d+(?:[.,]\d+)?)")
 
 
 def _plain(text: str) -> str:
@@ -22,10 +23,23 @@ def _loose(text: str) -> str:
     return re.sub(r"(?<=\w)[ _-]+(?=\w)", " ", _plain(text))
 
 
+def _described(question: Score) -> list[tuple[str, str]]:
+    return [(as_text(description), str(level)) for level, description in enumerate(question.criteria)]
+
+
+def _own_numbers(question: Question) -> list[tuple[str, str]]:
+    """The numbers that a score's descriptions start with, if one of them is also another level's number from 0."""
+    if not isinstance(question, Score):
+        return []
+    starts = ((_LEADING_NUMBER.match(_plain(text)), level) for text, level in _described(question))
+    numbers = [(_plain(found[1]), level) for found, level in starts if found]
+    return numbers if any(number != level and number in question.outcomes for number, level in numbers) else []
+
+
 def _other_names(question: Question) -> list[tuple[str, str]]:
     """What else people call each outcome."""
     if isinstance(question, Score):
-        return [(as_text(description), str(level)) for level, description in enumerate(question.criteria)]
+        return _described(question)
     if set(map(fold, question.outcomes)) == set(_SIDES):  # a noul, or a choice between yes and no
         return [(name, side) for side in question.outcomes for name in _SIDES[fold(side)]]
     return []
@@ -33,9 +47,11 @@ def _other_names(question: Question) -> list[tuple[str, str]]:
 
 def _parser(question: Question) -> Callable[[str], str | None]:
     """Tries ever looser spellings. One that fits two outcomes is no match."""
-    own = [(outcome, outcome) for outcome in question.outcomes]
+    own, others = [(outcome, outcome) for outcome in question.outcomes], _other_names(question)
+    if numbers := _own_numbers(question):  # on a scale of 1 to 5, a bare number never counts from 0
+        own, others = others, [*numbers, *((f"level {level}", level) for level in question.outcomes)]
     tiers: list[tuple[Callable[[str], str], dict[str, set[str]]]] = []
-    for spell, names in ((str, own), (str.strip, own), (_plain, own), (_loose, own), (_loose, _other_names(question))):
+    for spell, names in ((str, own), (str.strip, own), (_plain, own), (_loose, own), (_loose, others)):
         tiers.append((spell, {}))
         for name, outcome in names:
             tiers[-1][1].setdefault(spell(name), set()).add(outcome)
@@ -50,6 +66,17 @@ def _parser(question: Question) -> Callable[[str], str | None]:
 def parse_label(question: Question, text: str) -> str | None:
     """The one of `question.outcomes` that `text` means, if it means exactly one."""
     return _parser(question)(text)
+
+
+def level_names(question: Question) -> dict[int, str]:
+    """What to write for each level of a score whose numbers from 0 would be read back as other levels."""
+    if not (isinstance(question, Score) and _own_numbers(question)):
+        return {}
+    parse = _parser(question)
+    return {
+        int(level): text if text.strip() and parse(text) == level else f"level {level}"
+        for text, level in _described(question)
+    }
 
 
 class Labels:
@@ -75,6 +102,8 @@ class Labels:
     def _unknown(self, row: Row, name: str, text: str) -> UsageError:
         question = self._questions[name]
         allowed = f"one of {listed(question.outcomes)}"
-        if isinstance(question, Score):
+        if names := level_names(question):
+            allowed = f"one of {listed(list(names.values()))}, since this scale has numbers of its own"
+        elif isinstance(question, Score):
             allowed = f"a level from 0 to {len(question.criteria) - 1}, or its description"
         return UsageError(f"{self._table.where(row)}: {listed([text])} is not a label for {name!r}; use {allowed}")
