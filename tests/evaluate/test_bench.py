@@ -305,3 +305,28 @@ def test_tiers_come_from_file_names(command, peer, tmp_path, results):
         assert command("bench", "--tasks", *tasks, "--endpoint", peer.url, "--results", results).status == 0
         assert command("rescore", results, "--tasks", *tasks, "--json").json["n"] == 3
     assert [row["tier"] for row in read_lines(results)] == ["easy", "hard", "standard"]
+
+
+def test_an_unfinished_run_gets_axes_only_with_its_tasks(bench, command, results, tmp_path):
+    bench([task(f"easy-{i}") for i in range(15)], "--limit", 3)
+    alone = command("rescore", results, "--json").json
+    assert (alone["board"], alone["competence"]["by_type"]) == (None, {})
+    assert "No axes or competence" in command("rescore", results).out
+    whole = command("rescore", results, "--json", "--tasks", tmp_path / "tasks.jsonl").json
+    assert whole["board"]["intelligence_v12"] == pytest.approx(20)
+
+
+@pytest.mark.parametrize(("first", "second"), [("run.jsonl", "run"), ("run", "run.jsonl")])
+def test_two_runs_never_share_a_manifest(bench, results, tmp_path, first, second):
+    bench(2, "--results", tmp_path / first)
+    before = manifest(results)
+    ended = bench(3, "--results", tmp_path / second)
+    assert (ended.status, "would share run.manifest.json" in ended.err, manifest(results)) == (2, True, before)
+
+
+def test_tasks_that_cannot_be_asked_are_refused_by_name(command, peer, results, tmp_path):
+    table = write_lines(tmp_path / "t.jsonl", [{"text": "fine", "q": "yes"}, {"text": "cut \ud83d", "q": "no"}])
+    questions = write_lines(tmp_path / "q.json", [{"q": {"type": "noul", "instructions": "Is it?"}}])
+    common = ["bench", "--endpoint", peer.url, "--results", results, "--tasks"]
+    assert "t.jsonl:2: half of a surrogate pair" in command(*common, table, "--questions", questions).err
+    assert "no home folder for ~nouser" in command(*common, "~nouser/t.jsonl").err

@@ -141,6 +141,8 @@ def calibrate(
     """
     goal = Goal(_share("--max-error", max_error, 0.5), _share("--holdout", holdout, 0.9), person_cost, budget)
     effort = Effort(_steps(steps), orders, reason_tokens, reason_deadline)
+    if report and report.suffix.lower() not in (".html", ".htm"):  # so that a slip cannot replace a run with a page
+        raise UsageError("--report must name a file that ends in .html")
     reads = reads or out.parent / f"{labelled.stem}.reads.jsonl"
     report = report or out.parent / f"{out.stem}.html"
     earlier = check_outputs(out, [reads, report], inputs=[labelled, questions_file, *(review or [])])

@@ -116,6 +116,16 @@ def _resume(path: Path, planned: Manifest, tasks: Mapping[str, Task]) -> Journal
     return journal
 
 
+def _check_manifest_is_free(path: Path) -> None:
+    """`run` and `run.jsonl` have the same manifest, so only one of them can be a run."""
+    manifest = manifest_path(path)
+    ours = read_manifest(path)  # refuses a file of that name that is not ours
+    stem = manifest.name.removesuffix(".manifest.json")
+    for name in [f"{stem}.jsonl", stem] if ours else [f"{stem}.jsonl"]:
+        if name != path.name and (other := path.parent / name).is_file():
+            raise UsageError(f"{path} would share {manifest.name} with {other}; give another --results")
+
+
 @contextmanager
 def open_journal(path: Path, planned: Manifest, tasks: Mapping[str, Task]) -> Iterator[Journal]:
     """The run at `path` if it is the planned one, or a new run if there is none. Anything else is refused."""
@@ -132,7 +142,7 @@ def open_journal(path: Path, planned: Manifest, tasks: Mapping[str, Task]) -> It
         if path.exists() and path.stat().st_size:
             yield _resume(path, planned, tasks)
         else:
-            read_manifest(path)  # refuses a file of that name that is not ours
+            _check_manifest_is_free(path)
             planned.write(path)
             path.touch()
             yield Journal(path, planned)

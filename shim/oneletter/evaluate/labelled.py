@@ -7,7 +7,7 @@ from oneletter.evaluate.tasks import Task, read_tasks
 from oneletter.files import read_questions
 from oneletter.tables.labels import Labels
 from oneletter.tables.read import open_table
-from oneletter.tables.state import States, is_blank
+from oneletter.tables.state import States, check_labelled, is_blank
 from oneletter.tables.table import Hints
 from oneletter.wire.errors import UsageError
 from oneletter.wire.request import Question, Score
@@ -27,6 +27,8 @@ def labelled_tasks(
         state, gold = states.of(row), labels.of(row)
         if gold and is_blank(state):
             raise UsageError(f"{table.where(row)}: the row has a label and no text; fill it in, or delete the row")
+        if gold:
+            check_labelled(state, table.where(row))
         empty += len(questions) - len(gold)
         tasks += [
             Task(

@@ -56,6 +56,8 @@ def _headline(summary: Summary) -> Iterator[str]:
         yield f"Not scored: {unscored} rows that have no gold answer or are excluded"
     if summary.rows < summary.planned:
         yield f"Incomplete: only {summary.rows} of {summary.planned} items have a row"
+        if not (summary.board or summary.competence):
+            yield "No axes or competence: finish the run, or give all of its --tasks to count the rest as wrong"
     if len(summary.fingerprints) > 1 or len(summary.models) > 1:
         yield "Mixed: more than one model or prompt answered these rows"
 

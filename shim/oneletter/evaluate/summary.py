@@ -189,7 +189,8 @@ def _by(items: Iterable[Item], key: Callable[[Item], str | None]) -> dict[str, S
 
 @in_bulk()
 def summarise(run: Run, assumed: Assumptions = Assumptions()) -> Summary:  # noqa: B008 - frozen
-    items = run.items
+    items, known = run.items, run.items + run.unasked
+    whole = len(known) == run.planned  # an item with no row counts as wrong, which takes its tier and its type
     return Summary(
         overall=Scores.of(items),
         rows=len(items),
@@ -204,6 +205,6 @@ def summarise(run: Run, assumed: Assumptions = Assumptions()) -> Summary:  # noq
         label_mass=Spread.of(item.label_mass for item in items),
         cost=Cost.of(items),
         retrieval=_retrieval(items),
-        board=score_board(items + run.unasked, assumed),
-        competence=competence(items + run.unasked),
+        board=score_board(known, assumed) if whole else None,
+        competence=competence(known) if whole else {},
     )

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self, cast
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
 from oneletter.evaluate.lines import amend, in_bulk, plain, read_lines
+from oneletter.files import expanded
 from oneletter.wire.errors import UsageError
 from oneletter.wire.request import Probability, Text
 
@@ -135,7 +136,7 @@ def tier_of(task_id: str) -> str | None:
 def task_paths(values: Iterable[str]) -> list[Path]:
     """What `--tasks` names: files, lists of them with commas between, or folders of .jsonl files."""
     names = [name for value in values for name in ([value] if Path(value).exists() else value.split(","))]
-    paths = [Path(name.strip()).expanduser() for name in names if name.strip()]
+    paths = [expanded(name.strip()) for name in names if name.strip()]
     return [file for path in paths for file in (path.is_dir() and sorted(path.glob("*.jsonl"))) or [path]]
 
 

@@ -265,3 +265,32 @@ def test_version_1_reads_still_spare_the_model(desk):
     desk.reads.write_text(desk.reads.read_text().replace('"version": 1', '"version": 2'))
     with pytest.raises(UsageError, match="upgrade"), open_journal(desk.reads):
         pass
+
+
+def test_a_row_that_was_too_long_is_asked_again_once_the_server_is_up(desk, monkeypatch):
+    write_tickets(desk.table, range(30))
+    with desk.table.open("a") as file:
+        file.write(ticket(30) + "x" * 2000 + ",cards,yes\n")
+    desk.found()
+    before = desk.reads.read_bytes()
+    assert (desk.found()["team"]["fitted_rows"], desk.reads.read_bytes()) == (30, before)
+    desk.clerk = Clerk(answers_left=0)
+    assert desk.found()["team"]["fitted_rows"] == 30
+    desk.clerk = Clerk()
+    decide = desk.clerk.decide
+    monkeypatch.setattr(desk.clerk, "decide", lambda request: decide(request.model_copy(update={"state": ticket(30)})))
+    assert desk.found()["team"]["fitted_rows"] == 31
+
+
+@pytest.mark.parametrize("flag", ["--report", "--out", "--reads"])
+def test_a_recorded_run_is_never_replaced(desk, flag):
+    write_tickets(desk.table, range(3))
+    (run := desk.folder / "run.jsonl").write_text('{"task_id": "a"}\n')
+    assert flag in desk.refusal(flag, run)
+    assert run.read_text() == '{"task_id": "a"}\n'
+
+
+def test_half_a_surrogate_pair_is_named_with_its_row(desk):
+    desk.table = desk.folder / "t.jsonl"
+    desk.table.write_text(json.dumps({"text": "cut \ud83d", "team": "cards", "urgent": "no"}))
+    assert "t.jsonl:1: half of a surrogate pair" in desk.refusal()

@@ -10,7 +10,7 @@ from oneletter.decide.profile import digest
 from oneletter.tables.labels import Labels
 from oneletter.tables.read import open_table
 from oneletter.tables.review import is_review
-from oneletter.tables.state import States, is_blank
+from oneletter.tables.state import States, check_labelled, is_blank
 from oneletter.tables.table import Hints
 from oneletter.wire.errors import UsageError
 from oneletter.wire.request import Question, Text
@@ -92,5 +92,7 @@ def _examples(
         state, gold = states.of(row), labels.of(row)
         if gold and is_blank(state):
             raise UsageError(f"{table.where(row)}: a label with no text to judge; fill the row in, or delete it")
+        if gold:
+            check_labelled(state, table.where(row))
         for name, label in gold.items():
             yield name, Example(state, label, fair, table.where(row))

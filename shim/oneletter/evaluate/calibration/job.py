@@ -66,7 +66,7 @@ class Job:
                     return False
                 raise
             assert journal.source is not None
-            work = missing(examples, self._asked(journal.source), journal)
+            work = missing(examples, self._asked(journal.source), journal, too_long=True)
             await read_all(decider, work, journal, concurrency=self.concurrency, on_progress=on_progress)
         return True
 

@@ -64,6 +64,10 @@ class Journal:
         """Those of the current source: another model's are kept, and never mixed in."""
         return self._reads.setdefault(self.source, {})
 
+    def answered(self, key: Key) -> bool:
+        """A refusal as too long is no answer: the server's context may have been raised since."""
+        return key in self.reads and self.reads[key].logprobs is not None
+
     def switch(self, source: Source) -> None:
         if source != self.source:
             self.add(source)

@@ -81,14 +81,19 @@ Work = list[list[tuple[Example, Asking]]]
 
 
 def missing(
-    examples: Mapping[str, list[Example]], asked: Mapping[str, Mapping[Step, Asking]], journal: Journal
+    examples: Mapping[str, list[Example]],
+    asked: Mapping[str, Mapping[Step, Asking]],
+    journal: Journal,
+    *,
+    too_long: bool = False,
 ) -> Work:
+    """With `too_long`, also the reads that were refused as that."""
     work: dict[str, list[tuple[Example, Asking]]] = {}
     for name, steps in asked.items():
         for example in examples[name]:
             key = example.key
             for asking in steps.values():
-                if (key, asking.key) not in journal.reads:
+                if (key, asking.key) not in journal.reads or (too_long and not journal.answered((key, asking.key))):
                     work.setdefault(key, []).append((example, asking))
     return list(work.values())
 
@@ -101,7 +106,7 @@ async def read_all(
     async def run(rows: Iterator[list[tuple[Example, Asking]]]) -> None:
         for row in rows:
             for example, asking in row:
-                if (example.key, asking.key) not in journal.reads:
+                if not journal.answered((example.key, asking.key)):
                     await _read(decider, example, asking, journal)
                 on_progress(next(done), total)
 
@@ -126,7 +131,8 @@ async def _read(decider: Decider, example: Example, asking: Asking, journal: Jou
     except InvalidRequest as error:
         if not any(problem.type == ContextOverflow.kind for problem in error.problems):
             raise UsageError(f"{example.where}: {error.message}") from None
-        journal.add(Read(row=example.key, asked=asking.key, logprobs=None))
+        if (example.key, asking.key) not in journal.reads:
+            journal.add(Read(row=example.key, asked=asking.key, logprobs=None))
         return
     if reply.x_fingerprint not in (None, journal.source.fingerprint):
         raise SetupError("the server changed its model or prompt during the run; run the command again")
