@@ -5,6 +5,7 @@ needs:
   spark: true
   architecture: arm64
   budget_gib: 83  # weights, activations and the KV cache below
+  kv_gib: 8
 on_spark:
   max_share: 0.75
 args:

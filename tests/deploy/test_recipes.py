@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from oneletter.deploy import overlay
+from oneletter.deploy.doctor.flags import check_flags
 from oneletter.deploy.machine import Gpu, Machine
 from oneletter.deploy.memory import Memory, first_shortage
 from oneletter.deploy.plan import make_plan
@@ -130,8 +131,49 @@ def test_the_second_source_keeps_its_pin_and_another_model_gets_its_own_name():
 
 
 def test_other_weights_under_the_same_name_get_another_path_and_so_another_decision_fingerprint():
-    paths = [container("h100", model=model).args[0] for model in (None, "org/other@v2", "/data/my weights")]
-    assert paths == ["/model-925d7be6c14c", "/model-v2", "/model-my-weights"]
+    models = (None, "org/a", "org/b", "org/a@v2", "/data/a/final", "/data/b/final")
+    plans = [make_plan(load(Selection("h100", model=model)), LAPTOP) for model in models]
+    for mounted in (True, False):
+        assert len({plan.container(mounted=mounted).args[0] for plan in plans}) == len(models)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        *((f"allowed-{what}", ['["a","b"]']) for what in ("origins", "methods", "headers")),
+        ("middleware", ["a", "--middleware", "b"]),
+        ("disable-access-log-for-endpoints", ["a,b"]),
+        ("lora-modules", ["a", "b"]),
+    ],
+)
+def test_a_list_takes_the_form_that_its_flag_needs(name, words):
+    args = container("h100", overrides=[f'args.{name}=["a", "b"]']).args
+    assert list(args[args.index(f"--{name}") + 1 :]) == words
+
+
+@pytest.mark.parametrize(
+    "selection",
+    [Selection("~nouser/r.yaml"), Selection("gpu", model="~nouser/w"), Selection("gpu", overrides=["clone=~nouser"])],
+)
+def test_an_unknown_users_home_is_named(selection):
+    with pytest.raises(UsageError, match="no home folder for ~nouser"):
+        load(selection)
+
+
+@pytest.mark.parametrize(
+    ("override", "status"),
+    [
+        ("kv-cache-memory-bytes=60G", "fail"),
+        ("kv-cache-memory=64.5g", "fail"),
+        (f"kv-cache-memory-bytes={21 << 30}", "fail"),
+        ("kv-cache-memory-bytes=16G", "ok"),
+        ("kv-cache-memory-bytes=4G", "ok"),
+    ],
+)
+def test_a_fixed_kv_cache_counts_towards_a_sparks_memory(override, status):
+    plan = make_plan(load(Selection("spark", overrides=[f"args.{override}"])), LAPTOP)
+    (found,) = [finding for finding in check_flags(plan) if finding.check == "memory-budget"]
+    assert (found.status, "kv-cache-memory-bytes=20G" in (found.fix or "")) == (status, status == "fail")
 
 
 def test_only_what_the_container_uses_changes_its_fingerprint(monkeypatch):

@@ -154,7 +154,8 @@ def test_a_half_downloaded_shard_is_fetched_again_and_nothing_else_is(world):
     world.hub.sent.clear()
     result = world.up(*prepare)
     assert (result.status, world.hub.sent) == (0, [SHARDS[1]])
-    assert (Site("gpu").view / SHARDS[1]).read_bytes() == CHECKPOINT[SHARDS[1]]
+    (view,) = Site("gpu").folder.glob("model-*")
+    assert (view / SHARDS[1]).read_bytes() == CHECKPOINT[SHARDS[1]]
 
 
 def test_a_half_copied_local_shard_is_named(world):

@@ -14,6 +14,7 @@ from oneletter.deploy.machine import this_machine
 from oneletter.deploy.plan import Site, make_plan
 from oneletter.deploy.recipe import Selection, deployment_name, load, names
 from oneletter.deploy.watch import watch
+from oneletter.files import expanded
 from oneletter.wire.errors import UsageError
 
 app = typer.Typer()
@@ -42,7 +43,7 @@ def overrides_from(
 ) -> list[str]:
     """Each of these options is short for one --set."""
     paths = {"ple_table.folder": ple_table, "draft_vocab.file": draft_vocab, "clone": clone}
-    short = [f"{name}={path.expanduser().absolute()}" for name, path in paths.items() if path]
+    short = [f"{name}={expanded(path).absolute()}" for name, path in paths.items() if path]
     short += [f"{name}={value}" for name, value in (("shim.port", port), ("args.port", vllm_port)) if value is not None]
     return [*short, *(given or ())]
 

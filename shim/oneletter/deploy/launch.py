@@ -99,7 +99,7 @@ class Launcher:
         plan.write_backends()
         for cache in plan.caches:
             cache.host.mkdir(parents=True, exist_ok=True)
-        return plan.seeing(view.build(folder, plan.site.view, rename=recipe.weights.rename))
+        return plan.seeing(view.build(folder, plan.view, rename=recipe.weights.rename))
 
     def _start_vllm(self, plan: Plan) -> None:
         down(plan.site)  # what is left of an earlier run, whose container has stopped

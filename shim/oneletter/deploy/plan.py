@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,17 +15,19 @@ from oneletter.deploy.machine import Machine
 from oneletter.deploy.memory import SPARK_TOTAL_GIB, safe_share
 from oneletter.deploy.recipe import Recipe, Weights
 from oneletter.deploy.weights import hub_cache
+from oneletter.files import expanded
 from oneletter.settings import Settings, load_settings, spellings
 from oneletter.wire.errors import UsageError
 
 KEY_VARIABLE = "VLLM_API_KEY"
 _CONTAINER_PREFIX = "oneletter-"
 _COMPILER_CACHES = ("vllm", "flashinfer")  # kept between starts, so that kernels compile once
+_JSON_LISTS = ("allowed-origins", "allowed-methods", "allowed-headers")
 
 
 def home() -> Path:
     cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get("ONELETTER_HOME") or Path(cache, "oneletter")).expanduser().absolute()
+    return expanded(os.environ.get("ONELETTER_HOME") or Path(cache, "oneletter")).absolute()
 
 
 def without_home(json_text: str) -> str:
@@ -46,10 +47,6 @@ class Site:
     @property
     def folder(self) -> Path:
         return home() / "deployments" / self.name
-
-    @property
-    def view(self) -> Path:
-        return self.folder / "model"
 
     @property
     def overlay(self) -> Path:
@@ -80,6 +77,10 @@ class Plan:
     @property
     def site(self) -> Site:
         return Site(self.recipe.name)
+
+    @property
+    def view(self) -> Path:
+        return self.site.folder / _view_name(self.recipe.weights)
 
     @property
     def vllm_url(self) -> str:
@@ -123,7 +124,7 @@ class Plan:
             mounts.append(Mount(host, target))
             return target if mounted else str(host)
 
-        args = [place(self.site.view, _view_inside(recipe.weights)), "--served-model-name", recipe.model]
+        args = [place(self.view, f"/{self.view.name}"), "--served-model-name", recipe.model]
         args += [word for flag, value in recipe.args.items() for word in _flag_words(flag, value)]
         env = dict(recipe.env)
         if recipe.ple_table:
@@ -197,16 +198,24 @@ def _shim_settings(recipe: Recipe) -> Settings:
     return settings
 
 
-def _view_inside(weights: Weights) -> str:
+def _view_name(weights: Weights) -> str:
     """vLLM reports this path, and the shim's fingerprint includes it: other weights must not pass for these."""
-    name = weights.folder.name if weights.folder else weights.sources[0].revision[:12]
-    return "/model-" + re.sub(r"[^A-Za-z0-9_.-]", "-", name)
+    origin = without_home(json.dumps(str(weights.folder or weights.sources[0])))
+    return f"model-{hashlib.sha256(origin.encode()).hexdigest()[:12]}"
 
 
 def _flag_words(flag: str, value: JsonValue) -> list[str]:
+    """vLLM takes a list as one word for each item, but for a few flags that have parsers of their own."""
     if isinstance(value, bool):
         return [f"--{flag}" if value else f"--no-{flag}"]
-    return [f"--{flag}", *map(_text, value if isinstance(value, list) else [value])]
+    if not isinstance(value, list) or flag in _JSON_LISTS:
+        return [f"--{flag}", _text(value)]
+    items = [_text(item) for item in value]
+    if flag == "middleware":
+        return [word for item in items for word in (f"--{flag}", item)]
+    if flag == "disable-access-log-for-endpoints":
+        return [f"--{flag}", ",".join(items)]
+    return [f"--{flag}", *items]
 
 
 def _text(value: JsonValue) -> str:

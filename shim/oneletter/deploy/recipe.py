@@ -7,9 +7,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, StringConstraints, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    StringConstraints,
+    ValidationError,
+)
 
-from oneletter.files import read_document, shipped
+from oneletter.files import expanded, read_document, shipped
 from oneletter.wire.errors import UsageError
 
 FORMAT_VERSION = 1
@@ -17,9 +26,11 @@ COMMIT = re.compile(r"[0-9a-f]{40}")
 _NAME = r"^[A-Za-z0-9][A-Za-z0-9_.-]*$"  # as for a container
 _MAX_DEPTH = 16
 _PATH_SETTINGS = ("clone", "weights.folder", "ple_table.folder", "draft_vocab.file", "shim.profile", "shim.record")
+_SIZE = re.compile(r"(\d{1,20})([KMGT]?)|(\d{1,20}(?:\.\d+)?)([kmgt])")
+_SHORT_FLAGS = {"kv-cache-memory": "kv-cache-memory-bytes"}  # vLLM takes the start of a flag for the whole
 
 Tree = dict[str, Any]
-LocalPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
+LocalPath = Annotated[Path, AfterValidator(lambda path: expanded(path).resolve())]
 Variable = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_]\w*$")]
 Flag = Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9-]*$")]
 Gib = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -57,6 +68,8 @@ class Needs(_Part):
     architecture: Literal["amd64", "arm64"] | None = None
     driver: int | None = None
     budget_gib: Gib | None = None
+    kv_gib: Gib = 0
+    """The part of `budget_gib` that is KV cache."""
     not_gpus: tuple[str, ...] = ()
 
 
@@ -79,6 +92,14 @@ class DraftVocab(_Part):
     pinned: bool = False
 
 
+def _bytes(size: object) -> int:
+    """As vLLM reads a size: 8G is binary, and 8g or 8.5g decimal."""
+    if not (found := _SIZE.fullmatch(str(size).strip())):
+        raise ValueError("give a size such as 8G or 8.5g")
+    base, unit = (1024, found[2]) if found[1] else (1000, found[4])
+    return int(float(found[1] or found[3]) * base ** ["", *"kmgt"].index(unit.lower()))
+
+
 class KnownFlags(BaseModel):
     """Those of vLLM's flags that we read ourselves. The rest are passed on unread."""
 
@@ -87,6 +108,7 @@ class KnownFlags(BaseModel):
     host: str = Field(pattern=r"^[\w.:-]+$")
     port: int = Field(ge=1, le=65535)
     gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
+    kv_cache_memory_bytes: Annotated[int, BeforeValidator(_bytes)] = 0
     tensor_parallel_size: int = Field(default=1, ge=1)
     pipeline_parallel_size: int = Field(default=1, ge=1)
     engram_config: dict[str, JsonValue] = {}
@@ -127,6 +149,18 @@ class Recipe(_Part):
     @property
     def flags(self) -> KnownFlags:
         return KnownFlags.model_validate(self.args)
+
+    @property
+    def kv_gib(self) -> float:
+        """The KV cache on all GPUs, if its size is fixed. vLLM then allocates it whatever gpu-memory-utilization is."""
+        flags = self.flags
+        return flags.kv_cache_memory_bytes * flags.tensor_parallel_size * flags.pipeline_parallel_size / 2**30
+
+    @property
+    def needed_gib(self) -> float:
+        """The least that vLLM takes, as far as the recipe tells."""
+        budget = self.needs.budget_gib or 0
+        return max(budget - self.needs.kv_gib, 0) + self.kv_gib if self.kv_gib else budget
 
     @property
     def draft_vocab_wanted(self) -> bool:
@@ -186,7 +220,7 @@ def _find(name: str, beside: Path, *, parts: bool) -> Path:
     ours = shipped("assets") / "recipes" / f"{name}.yaml"
     if name in names() or (parts and re.fullmatch(r"_\w+", name) and ours.is_file()):
         return ours
-    if (path := beside / Path(name).expanduser()).exists():
+    if (path := beside / expanded(name)).exists():
         return path
     raise UsageError(f"no recipe or file is called {name!r}; the recipes are {', '.join(names())}")
 
@@ -213,18 +247,23 @@ def _anchored(tree: Tree, folder: Path) -> Tree:
     for section, _, key in (name.rpartition(".") for name in _PATH_SETTINGS):
         part = tree.get(section) if section else tree
         if isinstance(part, dict) and isinstance(part.get(key), str):
-            part[key] = str(folder.absolute() / Path(part[key]).expanduser())
+            part[key] = str(folder.absolute() / expanded(part[key]))
     return tree
 
 
 def _spelt(tree: Tree) -> Tree:
     """vLLM takes `--api_key` for `--api-key`. With one spelling, an override replaces its flag and checks find it."""
     flags = {
-        section: {key.lstrip("-").replace("_", "-"): _truths(value) for key, value in tree[section].items()}
+        section: {_flag(key): _truths(value) for key, value in tree[section].items()}
         for section in ("args", "shim")
         if isinstance(tree.get(section), dict)
     }
     return tree | flags
+
+
+def _flag(key: str) -> str:
+    name = key.lstrip("-").replace("_", "-")
+    return _SHORT_FLAGS.get(name, name)
 
 
 def _truths(value: Any) -> Any:

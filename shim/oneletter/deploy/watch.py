@@ -24,7 +24,7 @@ def watch(site: Site) -> None:
     if low := first_shortage(_samples(site)):
         note = (
             f"the memory watch stopped {site.container} with {low.available:.1f} GiB available; "
-            "stop other work, or raise the reserve with --set on_spark.reserve_gib=GIB"
+            "stop other work, or shrink the KV cache with --set args.kv-cache-memory-bytes=SIZE"
         )
         with suppress(OSError):  # a full disk must not keep us from stopping it
             site.shortage.write_text(note)

@@ -14,6 +14,7 @@ from huggingface_hub import constants
 from huggingface_hub.errors import HfHubHTTPError
 
 from oneletter.deploy.recipe import Source, Weights
+from oneletter.files import expanded
 from oneletter.wire.errors import SetupError
 
 INDEX = "model.safetensors.index.json"
@@ -31,7 +32,7 @@ class Listing:
 
 
 def hub_cache() -> Path:
-    return Path(constants.HF_HUB_CACHE).expanduser().resolve()
+    return expanded(constants.HF_HUB_CACHE).resolve()
 
 
 def snapshot(repo: str, revision: str) -> Path:

@@ -24,7 +24,7 @@ def check_machine(plan: Plan, machine: Machine, *, running: bool = False) -> Ite
     yield _gpu(plan, machine, cards)
     if (built_for := plan.recipe.needs.architecture) and built_for != machine.architecture:
         yield _architecture(built_for, machine)
-    if cards and not plan.spark_gib and (needed := plan.recipe.needs.budget_gib):
+    if cards and not plan.spark_gib and plan.recipe.needs.budget_gib and (needed := plan.recipe.needed_gib):
         yield gpu_memory(plan, cards, needed)
     if cards and not running:
         jobs = [f"{job.name} (pid {job.pid})" for job in machine.jobs if job.gpu_uuid in {gpu.uuid for gpu in cards}]
