@@ -161,8 +161,8 @@ def main() -> None:
     given = parser.parse_args()
     if unknown := set(given.tables) - set(TABLES):
         parser.error(f"no such table: {', '.join(sorted(unknown))}")
-    tables = {name: TABLES[name]() for name in TABLES if given.write or not given.tables or name in given.tables}
-    print("\n\n".join(map(as_markdown, tables.values())))
+    tables = {name: as_markdown(TABLES[name]()) for name in (TABLES if given.write else given.tables or TABLES)}
+    print("\n\n".join(tables.values()))
     if given.write:
         PAGE.write_text(fill(PAGE.read_text(encoding="utf-8"), tables), encoding="utf-8")
 

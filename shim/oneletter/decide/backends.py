@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, field_validator, model_validator
 
 from oneletter.engines.http import root_url
-from oneletter.files import read_document
+from oneletter.files import expanded, read_document
 from oneletter.wire.errors import InvalidRequest, UsageError
 from oneletter.wire.request import MAX_LEVELS, MAX_OPTIONS, MAX_QUESTIONS, validate
 
@@ -78,5 +78,5 @@ def load_backends(path: Path) -> dict[str, Backend]:
         if backend.key() == "":  # not quoted: people paste the key itself here
             raise UsageError(f"{path}: models.{name}.key_env must name a variable that is set, and holds the key")
         if backend.profile:
-            backends[name] = backend.model_copy(update={"profile": path.parent / backend.profile.expanduser()})
+            backends[name] = backend.model_copy(update={"profile": path.parent / expanded(backend.profile)})
     return backends

@@ -1,7 +1,6 @@
 """Finding a model, a device and a number format."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from oneletter.engines.engine import ModelInfo, require_context
+from oneletter.files import expanded
 from oneletter.settings import DEFAULT_MODEL, Settings
 from oneletter.wire.errors import SetupError
 
@@ -27,7 +27,7 @@ class Loaded:
 
 def load(settings: Settings) -> Loaded:
     name = settings.model or DEFAULT_MODEL
-    folder = Path(name).expanduser()
+    folder = expanded(name)
     source = str(folder.resolve()) if folder.is_dir() else name
     try:
         config = transformers.AutoConfig.from_pretrained(source)
