@@ -132,7 +132,7 @@ for _tag, _pattern in {
     "int": r"-?(0|[1-9]\d*)",
     "float": r"-?(0|[1-9]\d*)\.\d+",
 }.items():
-    _Yaml.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(rf"({_pattern})\Z"), None)  # type: ignore[no-untyped-call]
+    _Yaml.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(rf"({_pattern})\Z"), None)
 
 
 def read_document(path: Path) -> Any:

@@ -47,7 +47,7 @@ def open_gallery(request: Request, texts: list[str]) -> Gallery:
     assets, images = request.assets or {}, request.images or []
     if len(assets) + len(images) > MAX_IMAGES:
         raise InvalidRequest.at(("assets" if assets else "images",), f"A request may hold {MAX_IMAGES} images")
-    placed = {}
+    placed: dict[str, Picture] = {}
     for index, (placeholder, asset) in enumerate(assets.items()):
         loc = ("assets", placeholder if len(placeholder) < 100 else index)
         spellings = {placeholder, as_text([placeholder])[2:-2]}
