@@ -26,6 +26,7 @@ def answer(question, text, gated):
 class Stub:
     def __init__(self):
         self.url = None
+        self.server = None
         self.requests = []
         self.answered = []
         self.fingerprint = "one"
@@ -81,6 +82,7 @@ def serving():
     loop.run_until_complete(runner.setup())
     loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0).start())
     stub.url = f"http://127.0.0.1:{runner.addresses[0][1]}"
+    stub.server = runner.server
     thread = threading.Thread(target=loop.run_forever)
     thread.start()
     try:

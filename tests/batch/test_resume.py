@@ -36,6 +36,7 @@ def stop_part_way(desk):
     desk.table(TEXTS)
     desk.stub.fault = lambda state: len(desk.stub.answered) >= 100 and 502
     result = desk.run("--retry-for", "0.2")
+    wait_until(lambda: not desk.stub.server.connections)  # what the run sent last may still be on its way
     desk.stub.fault = lambda state: None
     return result
 

@@ -4,7 +4,6 @@ import hashlib
 import json
 import re
 import shlex
-import signal
 import subprocess
 import sys
 from dataclasses import dataclass, field
@@ -133,11 +132,7 @@ class World:
 
     def spawn(self, *command):
         """A process in a group of its own, as a terminal's foreground job is."""
-        before = signal.signal(signal.SIGINT, signal.default_int_handler)  # if it is ignored, the child inherits that
-        try:
-            return subprocess.Popen(command, stdout=PIPE, stderr=PIPE, text=True, start_new_session=True)
-        finally:
-            signal.signal(signal.SIGINT, before)
+        return subprocess.Popen(command, stdout=PIPE, stderr=PIPE, text=True, start_new_session=True)
 
     def calls(self, *start):
         path = self.folder / "calls"
