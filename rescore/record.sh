@@ -22,6 +22,8 @@ run() {
     --endpoint "$ENDPOINT" --hardware "$HARDWARE" --timeout 7200 --retry-failed "${@:5}"
 }
 
+sample banking77
+run rescore banking77 banking77 2
 sample nlupp
 run rescore nlupp nlupp 2
 sample vader
@@ -29,8 +31,8 @@ run rescore vader vader 6
 
 sample bbh --count 24 --max-chars 300
 run baselines readout bbh 24
-run baselines written bbh 24 --method written --max-tokens 384 --endpoint "$VLLM"
-run baselines reasoned bbh 24 --method reasoned --max-tokens 384 --endpoint "$VLLM"
+run baselines written bbh 24 --method written --max-tokens 640 --endpoint "$VLLM"
+run baselines reasoned bbh 24 --method reasoned --max-tokens 640 --endpoint "$VLLM"
 
 oneletter suite --sizes 256,1024 > "$tasks/retrieval.jsonl"
 run rescore retrieval retrieval 2
@@ -39,12 +41,8 @@ run rescore retrieval-none retrieval-none 6 --options '{"none_of_these": true}'
 
 reread='{"reread": 2}' reason='{"reason": {"max_tokens": 192, "deadline_s": 3600}}'
 run rescore bbh-reread bbh 6 --options "$reread"
-sample bbh --count 12 --max-chars 300  # the first 12 of those 24
-run rescore bbh-reason bbh 12 --options "$reason"
-sample banking26 --count 12 --sort  # a reread's first order, which the engine then has cached
+run rescore bbh-reason bbh 24 --options "$reason"
+sample banking26 --count 24 --sort  # a reread's first order, which the engine then has cached
 run rescore banking26 banking26 2
 run rescore banking26-reread banking26 2 --options "$reread"
-run rescore banking26-reason banking26 12 --options "$reason"
-
-sample banking77
-run rescore banking77 banking77 2
+run rescore banking26-reason banking26 24 --options "$reason"
