@@ -13,23 +13,21 @@ mkdir -p "$FOLDER"
 measure() { python -m benchmarks.calibration.measure --data "$DATA" --folder "$FOLDER" --endpoint "$ENDPOINT" "$@"; }
 
 measure read banking26 --step options-first --rows 286
-measure read banking26 --step read --rows 78
+measure read banking26 --step read --rows 286
 measure record banking26 --rows 286
-measure read nlupp --step options-first --rows 200
-measure record nlupp --rows 200
-measure read banking77 --step options-first --rows 308
-measure record banking77 --rows 308
 
 measure table banking26 --rows 286
-for bound in 10% 20%; do
-  oneletter calibrate "$FOLDER/banking26.csv" --column text --questions "$FOLDER/banking26.questions.json" \
-    --steps options-first --max-error "$bound" --endpoint "$ENDPOINT" --out "$FOLDER/profile.json"
-  if grep -q '"certificate"' "$FOLDER/profile.json"; then break; fi
-done
+oneletter calibrate "$FOLDER/banking26.csv" --column text --questions "$FOLDER/banking26.questions.json" \
+  --steps options-first,read --budget 0.33 --max-error 10% --endpoint "$ENDPOINT" --out "$FOLDER/profile.json"
 oneletter serve --vllm "$VLLM" --port "$PORT" --profile "$FOLDER/profile.json" >&2 &
 trap 'kill $!' EXIT
 curl -fsS --retry 30 --retry-connrefused --retry-delay 2 "http://127.0.0.1:$PORT/health" > /dev/null
-measure unseen banking26 --skip 312 --rows 468 --endpoint "http://127.0.0.1:$PORT"
+measure unseen banking26 --skip 312 --rows 520 --endpoint "http://127.0.0.1:$PORT"
+
+measure read nlupp --step options-first --rows 200
+measure record nlupp --rows 200
+measure read banking77 --step options-first --rows 616
+measure record banking77 --rows 616
 
 python -m benchmarks.calibration.simulate > benchmarks/calibration/runs/simulation.json
 python -m benchmarks.calibration.score --write

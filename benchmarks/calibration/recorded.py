@@ -19,9 +19,7 @@ Rows = list[dict[str, Any]]
 
 
 def _recorded(name: str) -> tuple[list[str], Rows]:
-    if not (path := RECORDED / f"{name}.jsonl.gz").exists():
-        return [], []
-    header, *rows = map(json.loads, gzip.decompress(path.read_bytes()).splitlines())
+    header, *rows = map(json.loads, gzip.decompress((RECORDED / f"{name}.jsonl.gz").read_bytes()).splitlines())
     return header["outcomes"], rows
 
 
@@ -42,12 +40,8 @@ def _vader() -> tuple[list[str], Rows]:
     ]
 
 
-def load(name: str, *steps: Step, without: Step | None = None) -> Evidence | None:
-    """The rows that were read with all of these steps, and not with that one. None where there are none."""
+def load(name: str, *steps: Step) -> Evidence:
     outcomes, rows = _vader() if name == "vader" else _recorded(name)
-    rows = [row for row in rows if all(step in row for step in steps) and without not in row]
-    if not rows:
-        return None
     rows.sort(key=lambda row: row["place"])
     ones = np.ones(len(rows))
     reads = {

@@ -6,7 +6,7 @@ python -m benchmarks.calibration.score [TABLE ... | --write]
 import argparse
 import json
 from collections import Counter
-from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from statistics import fmean
 
@@ -25,20 +25,15 @@ from oneletter.wire.reply import Step
 PAGE = Path(__file__).parents[2] / "docs/calibration.md"
 SPLITS = FOLDS = 3
 PER_OUTCOME = 15  # with fewer rows, a third is too much to hold out
+BUDGET = 0.33  # of a plain read's tokens
 
-# Each set, the step that all of its rows were read with, and the bounds to try.
-SETS: list[tuple[str, Step, list[float]]] = [
-    ("banking26", "options-first", [0.1, 0.2]),
-    ("banking77", "options-first", [0.2]),
-    ("nlupp", "options-first", [0.05, 0.1]),
-    ("vader", "read", [0.4]),
+# Each set, the steps that its rows were read with, and the bounds to try.
+SETS: list[tuple[str, list[Step], list[float]]] = [
+    ("banking26", ["options-first", "read"], [0.1, 0.2]),
+    ("banking77", ["options-first"], [0.1, 0.2]),
+    ("nlupp", ["options-first"], [0.05, 0.1]),
+    ("vader", ["read"], [0.4]),
 ]
-
-
-def _table(header: tuple[str, ...], rows: Sequence[Sequence[object]], text_columns: int = 1) -> Table:
-    """A row that ends early has no recorded run behind it."""
-    filled = [[*row, "not recorded", *[""] * len(header)][: len(header)] for row in rows or [()]]
-    return Table(header, filled, text_columns)
 
 
 def held_out(evidence: Evidence, step: Step, count: int, seed: int) -> tuple[Answers, list[str]]:
@@ -54,64 +49,63 @@ def held_out(evidence: Evidence, step: Step, count: int, seed: int) -> tuple[Ans
     return evidence.answers(reads.giving(corrected)), kinds
 
 
+@cache
+def corrected(name: str, step: Step) -> tuple[Answers, list[tuple[Answers, list[str]]], int]:
+    """A step's raw answers, its held-out ones in each split, and the number of folds."""
+    evidence = load(name, step)
+    each_outcome = max(round(len(evidence.labels) / len(evidence.outcomes)), 2)
+    folds, seeds = (FOLDS, SPLITS) if each_outcome >= PER_OUTCOME else (each_outcome, 1)
+    splits = [held_out(evidence, step, folds, seed) for seed in range(seeds)]
+    return evidence.answers(evidence.steps[step]), splits, folds
+
+
 def corrections() -> Table:
-    rows: list[tuple[object, ...]] = []
-    for name, step, _ in SETS:
-        if (evidence := load(name, step)) is None:
-            rows.append((name, step))
-            continue
-        raw = evidence.answers(evidence.steps[step])
-        each_outcome = max(round(len(evidence.labels) / len(evidence.outcomes)), 2)
-        folds, seeds = (FOLDS, SPLITS) if each_outcome >= PER_OUTCOME else (each_outcome, 1)
-        splits = [held_out(evidence, step, folds, seed) for seed in range(seeds)]
-        ((kind, _),) = Counter(kind for _, kinds in splits for kind in kinds).most_common(1)
-        accuracy, error = np.mean([(each.accuracy, ece(each) or 0) for each, _ in splits], axis=0)
-        change = f"{percent(raw.accuracy)} → {percent(accuracy)}", f"{number(ece(raw))} → {number(error)}"
-        rows.append(
-            (name, step, kind, len(raw.top), len(raw.top) * (folds - 1) // folds, number(raw.tokens.mean(), 0), *change)
-        )
-    return _table(("Set", "Step", "Mostly chosen", "Rows", "Fitted on", "Tokens a row", "Accuracy", "ECE"), rows, 3)
+    rows = []
+    for name, steps, _ in SETS:
+        for step in steps:
+            raw, splits, folds = corrected(name, step)
+            ((kind, _),) = Counter(kind for _, kinds in splits for kind in kinds).most_common(1)
+            accuracy, error = np.mean([(each.accuracy, ece(each) or 0) for each, _ in splits], axis=0)
+            sizes = len(raw.top), len(raw.top) * (folds - 1) // folds, number(raw.tokens.mean(), 0)
+            change = f"{percent(raw.accuracy)} → {percent(accuracy)}", f"{number(ece(raw))} → {number(error)}"
+            rows.append((name, step, kind, *sizes, *change))
+    return Table(("Set", "Step", "Mostly chosen", "Rows", "Fitted on", "Tokens a row", "Accuracy", "ECE"), rows, 3)
 
 
 def layouts() -> Table:
-    """Options-first against the plain read on the same rows. Its correction is fitted to the other rows."""
-    paired, others = load("banking26", "options-first", "read"), load("banking26", "options-first", without="read")
-    header = ("Step", "Rows", "Tokens a row", "Accuracy", "Fixed", "Broken", "Points, 95% interval", "p")
-    if paired is None or others is None:
-        return _table(header, [])
-    quick, plain = paired.steps["options-first"], paired.answers(paired.steps["read"])
-    correction = fit_correction(others.steps["options-first"].probabilities, others.labels).correction
-    rivals = {
-        "options-first": quick,
-        f"options-first, corrected on {len(others.labels)} other rows": quick.giving(
-            correction.apply(quick.probabilities)
-        ),
-    }
-    count = len(paired.labels)
-    rows: list[tuple[object, ...]] = [("read", count, number(plain.tokens.mean(), 0), percent(plain.accuracy), *"----")]
-    for name, reads in rivals.items():
-        rival = paired.answers(reads)
+    """Each way of answering banking26 against the plain, uncorrected read of the same rows."""
+    plain, [(plain_corrected, _)], _ = corrected("banking26", "read")
+    quick, [(quick_corrected, _)], _ = corrected("banking26", "options-first")
+    rivals = {"options-first": quick, "options-first, corrected": quick_corrected, "read, corrected": plain_corrected}
+    rows: list[tuple[object, ...]] = [("read", number(plain.tokens.mean(), 0), percent(plain.accuracy), *"----")]
+    for name, rival in rivals.items():
         fixed, broken = int((plain.wrong & ~rival.wrong).sum()), int((rival.wrong & ~plain.wrong).sum())
-        low, high = stats.paired_interval(fixed, broken, count)
-        change = fixed, broken, f"{100 * low:+.0f} to {100 * high:+.0f}", number(stats.mcnemar(fixed, broken), 2)
-        rows.append((name, count, number(rival.tokens.mean(), 0), percent(rival.accuracy), *change))
-    return _table(header, rows)
+        low, high = stats.paired_interval(fixed, broken, len(plain.wrong))
+        change = fixed, broken, f"{100 * low:+.0f} to {100 * high:+.0f}", f"{stats.mcnemar(fixed, broken):.2g}"
+        rows.append((name, number(rival.tokens.mean(), 0), percent(rival.accuracy), *change))
+    return Table(("Step", "Tokens a row", "Accuracy", "Fixed", "Broken", "Points, 95% interval", "p"), rows)
 
 
 def policies() -> Table:
-    rows: list[tuple[object, ...]] = []
-    for name, step, bounds in SETS:
-        if (evidence := load(name, step)) is None:
-            rows.append((name,))
-            continue
+    rows = []
+    for name, steps, bounds in SETS:
         for bound in bounds:
-            outcome = calibrate(evidence, Goal(bound))
+            outcome = calibrate(load(name, *steps), Goal(bound, budget=BUDGET))
             found, certificate = figures(outcome), outcome.certificate
-            automated = percent(found.automated) if certificate else "not certified"
-            wrong = f"{certificate.wrong} of {certificate.acted}" if certificate else "-"
-            accuracy = f"{percent(found.accuracy_before)} → {percent(found.accuracy_after)}"
-            rows.append((name, as_given(bound), found.measured_rows, automated, wrong, accuracy))
-    return _table(("Set", "Bound", "Rows measured", "Automated", "Wrong there", "Accuracy"), rows)
+            rows.append(
+                (
+                    name,
+                    ", then ".join(rung.step for rung in found.policy),
+                    as_given(bound),
+                    found.measured_rows,
+                    percent(found.automated) if certificate else "not certified",
+                    f"{certificate.wrong} of {certificate.acted}" if certificate else "-",
+                    f"{percent(found.accuracy_before)} → {percent(found.accuracy_after)}",
+                    f"{found.tokens_before:.0f} → {found.tokens_after:.0f}",
+                )
+            )
+    header = ("Set", "Policy", "Bound", "Rows measured", "Automated", "Wrong there", "Accuracy", "Tokens a row")
+    return Table(header, rows, 2)
 
 
 def unseen() -> Table:
@@ -131,11 +125,10 @@ def unseen() -> Table:
                 number(fmean(row["tokens"] for row in served), 0),
             )
         )
-    return _table(("Set", "Bound", "Rows", "Automated", "Wrong there", "Accuracy", "Tokens a row"), rows)
+    return Table(("Set", "Bound", "Rows", "Automated", "Wrong there", "Accuracy", "Tokens a row"), rows)
 
 
 def simulation() -> Table:
-    path = RECORDED / "simulation.json"
     rows = [
         (
             each["shape"],
@@ -146,9 +139,9 @@ def simulation() -> Table:
             percent(each["over_half"] / each["draws"]),
             percent(each["mean_share"]),
         )
-        for each in (json.loads(path.read_bytes()) if path.exists() else [])
+        for each in json.loads((RECORDED / "simulation.json").read_bytes())
     ]
-    return _table(("Shape", "Rows", "Bound", "Bound broken", "Certified", "Automating over half", "Mean share"), rows)
+    return Table(("Shape", "Rows", "Bound", "Bound broken", "Certified", "Automating over half", "Mean share"), rows)
 
 
 TABLES = {each.__name__: each for each in (corrections, layouts, policies, unseen, simulation)}
