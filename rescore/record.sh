@@ -34,9 +34,9 @@ run baselines readout bbh 24
 run baselines written bbh 24 --method written --max-tokens 640 --endpoint "$VLLM"
 run baselines reasoned bbh 24 --method reasoned --max-tokens 640 --endpoint "$VLLM"
 
-oneletter suite --sizes 256,1024 > "$tasks/retrieval.jsonl"
+oneletter suite --sizes 256,1024,4096 > "$tasks/retrieval.jsonl"
 run rescore retrieval retrieval 2
-oneletter suite --sizes 256,1024 --no-abstain > "$tasks/retrieval-none.jsonl"
+oneletter suite --sizes 256,1024,4096 --no-abstain > "$tasks/retrieval-none.jsonl"
 run rescore retrieval-none retrieval-none 6 --options '{"none_of_these": true}'
 
 reread='{"reread": 2}' reason='{"reason": {"max_tokens": 192, "deadline_s": 3600}}'
@@ -46,3 +46,5 @@ sample banking26 --count 24 --sort  # a reread's first order, which the engine t
 run rescore banking26 banking26 2
 run rescore banking26-reread banking26 2 --options "$reread"
 run rescore banking26-reason banking26 24 --options "$reason"
+sample banking77 --count 40  # the first 40 of the 100 above
+run rescore banking77-reread banking77 2 --options "$reread"

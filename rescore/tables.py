@@ -1,6 +1,7 @@
 """Derive the tables of rescore/README.md and baselines/README.md from the recorded rows."""
 
 import argparse
+import json
 import runpy
 import sys
 from collections.abc import Callable
@@ -36,14 +37,30 @@ def section(make: Callable[[dict[str, Run]], Table], *names: str, needs_first: b
     return "\n".join([*table, *(["> " + " ".join(notes)] if notes else [])])
 
 
+def places(found: dict[str, Run]) -> Table:
+    """Accuracy by where in the list the right option stands."""
+    (run,) = found.values()
+    rows = [json.loads(line) for line in run.path.read_bytes().splitlines()]
+    place = {row["task_id"]: row["labels"].index(row["expected"]) for row in rows}
+    listed = max(item.n_labels for item in run.items)
+    bands = {
+        f"{start + 1} to {min(start + 26, listed)}": [item for item in run.items if 0 <= place[item.id] - start < 26]
+        for start in range(0, listed, 26)
+    }
+    counts = [(name, f"{sum(item.correct for item in items)}/{len(items)}") for name, items in bands.items()]
+    return Table(("The right option's place", "Correct"), counts)
+
+
 def tables() -> dict[str, str]:
     every = runs(*sorted(path.stem for path in ROOT.glob("rescore/runs/*.jsonl")))
     return {
         "runs": as_markdown(recorded.runs_table(every)),
         "accuracy": section(recorded.accuracy_table, "banking77", "nlupp", "vader"),
+        "places": section(places, "banking77"),
         "retrieval": section(lambda found: recorded.sizes_table(*found.values()), "retrieval"),
         "retrieval-none": section(lambda found: recorded.sizes_table(*found.values()), "retrieval-none"),
         "absences": section(recorded.absences_table, "retrieval", "retrieval-none"),
+        "banking77": section(recorded.pairs_table, "banking77", "banking77-reread", needs_first=True),
         "banking26": section(
             recorded.pairs_table, "banking26", "banking26-reread", "banking26-reason", needs_first=True
         ),

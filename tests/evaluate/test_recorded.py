@@ -47,24 +47,23 @@ def test_the_recorded_runs_hold_no_failures_and_no_text(runs):
 
 
 def recorded_hashes(runs, *names):
-    hashes = {runs[name].manifest.dataset_hash for name in names if name in runs}
-    return hashes or pytest.skip(f"{names[0]} is not recorded")
+    return {runs[name].manifest.dataset_hash for name in names}
 
 
 @pytest.mark.parametrize(("name", "abstain"), [("retrieval", True), ("retrieval-none", False)])
 def test_the_suite_still_makes_the_recorded_items(runs, name, abstain):
-    assert recorded_hashes(runs, name) == {dataset_hash(generate([256, 1024], abstain=abstain))}
+    assert recorded_hashes(runs, name) == {dataset_hash(generate([256, 1024, 4096], abstain=abstain))}
 
 
 @pytest.mark.parametrize(
     ("source", "size", "names"),
     [
         ("banking77", (100, None), ["banking77"]),
+        ("banking77", (40, None), ["banking77-reread"]),
         ("nlupp", (100, None), ["nlupp"]),
         ("vader", (100, None), ["vader"]),
-        ("banking26", (12, None), ["banking26", "banking26-reread", "banking26-reason"]),
-        ("bbh", (24, 300), ["readout", "written", "reasoned", "bbh-reread"]),
-        ("bbh", (12, 300), ["bbh-reason"]),
+        ("banking26", (24, None), ["banking26", "banking26-reread", "banking26-reason"]),
+        ("bbh", (24, 300), ["readout", "written", "reasoned", "bbh-reread", "bbh-reason"]),
     ],
 )
 def test_the_sampler_still_draws_the_recorded_items(runs, source, size, names):
