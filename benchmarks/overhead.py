@@ -17,6 +17,7 @@ from oneletter.decide.assemble import open_decider
 from oneletter.decide.decider import Decider
 from oneletter.engines.http import Http
 from oneletter.server.body import parse_json
+from oneletter.server.run import tune_collector
 from oneletter.settings import Settings
 from oneletter.wire.request import parse_request
 from tests.support.servers import free_port, shim_process
@@ -84,6 +85,7 @@ async def growth(engine_url: str) -> None:
     }
     rows = []
     async with open_decider(Settings(vllm=engine_url)) as decider:
+        tune_collector()  # as the server does
         for name, bodies in cases.items():
             (small_ms, small_kb), (large_ms, large_kb) = [await cost(decider, body) for body in bodies]
             times = f"{small_ms:.1f} to {large_ms:.1f} ms, {large_ms / small_ms:.1f}x"

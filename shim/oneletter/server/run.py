@@ -106,9 +106,7 @@ async def _serve(settings: Settings, listener: socket.socket, announce: bool) ->
         # uvicorn raises the signal again once it has drained, when all that is left is to close in order.
         for each in (signal.SIGINT, signal.SIGTERM):
             signal.signal(each, lambda *_: None)
-        # Requests in flight hold many young objects and few cycles, so the default collector mostly wastes its time.
-        gc.freeze()
-        gc.set_threshold(_YOUNG_OBJECTS)
+        tune_collector()
         listener.listen(config.backlog)
         if announce:
             print(_greeting(settings, listener), flush=True)
@@ -141,3 +139,9 @@ def _supervise(settings: Settings, listener: socket.socket) -> None:
                 worker.terminate()
             for worker in filter(SpawnProcess.is_alive, workers):
                 worker.join()
+
+
+def tune_collector() -> None:
+    """Requests in flight hold many young objects and few cycles, so the default collector mostly wastes its time."""
+    gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)
