@@ -1,7 +1,6 @@
 """Derive the tables of rescore/README.md and baselines/README.md from the recorded rows."""
 
 import argparse
-import json
 import runpy
 import sys
 from collections.abc import Callable
@@ -14,6 +13,7 @@ try:
     from oneletter.evaluate import recorded
     from oneletter.evaluate.blocks import Table, as_markdown
     from oneletter.evaluate.items import Run
+    from oneletter.evaluate.rows import read_rows
     from oneletter.wire.errors import UsageError
 except ModuleNotFoundError:
     runpy.run_path(str(ROOT / "scripts/environment.py"))["enter"]()
@@ -40,8 +40,7 @@ def section(make: Callable[[dict[str, Run]], Table], *names: str, needs_first: b
 def places(found: dict[str, Run]) -> Table:
     """Accuracy by where in the list the right option stands."""
     (run,) = found.values()
-    rows = [json.loads(line) for line in run.path.read_bytes().splitlines()]
-    place = {row["task_id"]: row["labels"].index(row["expected"]) for row in rows}
+    place = {row.task_id: row.labels.index(row.gold) for row in read_rows(run.path) if row.labels and row.gold}
     listed = max(item.n_labels for item in run.items)
     bands = {
         f"{start + 1} to {min(start + 26, listed)}": [item for item in run.items if 0 <= place[item.id] - start < 26]

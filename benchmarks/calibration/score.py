@@ -89,8 +89,9 @@ def layouts() -> Table:
 def policies() -> Table:
     rows = []
     for name, steps, bounds in SETS:
+        evidence = load(name, *steps)
         for bound in bounds:
-            outcome = calibrate(load(name, *steps), Goal(bound, budget=BUDGET))
+            outcome = calibrate(evidence, Goal(bound, budget=BUDGET))
             found, certificate = figures(outcome), outcome.certificate
             rows.append(
                 (
