@@ -6,13 +6,13 @@ import sys
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
+sys.path.insert(0, str(HERE.parent))
 
 try:
-    from oneletter.evaluate.blocks import as_markdown
-    from oneletter.evaluate.items import load_run
-    from oneletter.evaluate.recorded import kept_runs, tokens_table, with_cap
-    from oneletter.evaluate.tasks import tasks_by_id
-    from oneletter.wire.errors import UsageError
+    from oneletter.bench.items import load_run
+    from oneletter.bench.tasks import tasks_by_id
+    from oneletter.errors import UsageError
+    from rescore.recorded import as_markdown, kept_runs, tokens_table, with_cap
 except ModuleNotFoundError:
     runpy.run_path(str(HERE.parent / "scripts/environment.py"))["enter"]()
 

@@ -22,7 +22,7 @@ from pathlib import Path
 import uvloop
 from aiohttp import web
 
-from oneletter.readout.answers import build_answer
+from oneletter.letters.answers import build_answer
 from oneletter.wire.reply import Card, Extras, Limits, Reply
 from oneletter.wire.request import parse_request
 

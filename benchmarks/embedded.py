@@ -8,7 +8,7 @@ import asyncio
 import statistics
 
 from benchmarks.rig import fresh_state, nouls, print_table, timed
-from oneletter.decide.assemble import open_decider
+from oneletter.decide.connect import open_decider
 from oneletter.settings import Settings
 from oneletter.wire.request import parse_request
 

@@ -11,8 +11,8 @@ from collections import deque
 import uvicorn
 
 from benchmarks.rig import NOUNS, VERBS, Body, fresh_state, nouls
-from oneletter.readout.labels import CANDIDATES
-from oneletter.readout.prompt import wording
+from oneletter.letters.labels import CANDIDATES
+from oneletter.letters.wording import wording
 from tests.support.fake_vllm import FakeVllm
 
 

@@ -13,9 +13,9 @@ import psutil
 import uvloop
 
 from benchmarks.rig import Body, at_a_time, fresh_state, instant_engine, nouls, post, print_table, timed
-from oneletter.decide.assemble import open_decider
+from oneletter.decide.connect import open_decider
 from oneletter.decide.decider import Decider
-from oneletter.engines.http import Http
+from oneletter.http import Http
 from oneletter.server.body import parse_json
 from oneletter.server.run import tune_collector
 from oneletter.settings import Settings

@@ -15,7 +15,7 @@ from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, field
 
 from benchmarks.rig import NOUNS, VERBS, Body, at_a_time, computed_tokens, fresh_state, nouls, post, print_table, timed
-from oneletter.engines.http import Http
+from oneletter.http import Http
 from tests.support.servers import shim_process
 
 OURS, BARE = "oneletter", "bare request"

@@ -10,7 +10,7 @@ import statistics
 from contextlib import aclosing
 
 from benchmarks.rig import Body, fresh_state, nouls, post, print_table, timed
-from oneletter.engines.http import Http
+from oneletter.http import Http
 from tests.support.servers import shim_process
 
 STATE_TOKENS, QUEUE, SAMPLES = 60, 64, 9

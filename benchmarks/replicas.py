@@ -13,7 +13,7 @@ from contextlib import aclosing
 import psutil
 
 from benchmarks.rig import at_a_time, computed_tokens, fresh_state, nouls, post, print_table
-from oneletter.engines.http import Http
+from oneletter.http import Http
 from tests.support.router import router
 from tests.support.servers import shim_process
 

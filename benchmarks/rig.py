@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from oneletter.engines.http import Http
+from oneletter.http import Http
 from tests.support.servers import eventually, listens
 
 T = TypeVar("T")

@@ -17,7 +17,7 @@ import psutil
 import uvloop
 
 from benchmarks.rig import Body, at_a_time, instant_engine, print_table
-from oneletter.engines.http import Http
+from oneletter.http import Http
 from tests.support.servers import free_port, shim_process
 
 IN_FLIGHT, ROUNDS = 32, 10

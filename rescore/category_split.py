@@ -7,12 +7,15 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT))
+
 try:
-    from oneletter.evaluate.blocks import as_text
-    from oneletter.evaluate.standings import line_up, sections
-    from oneletter.wire.errors import UsageError
+    from oneletter.errors import UsageError
+    from oneletter.report.blocks import as_text
+    from rescore.standings import line_up, sections
 except ModuleNotFoundError:
-    runpy.run_path(str(Path(__file__).resolve().parents[1] / "scripts/environment.py"))["enter"]()
+    runpy.run_path(str(ROOT / "scripts/environment.py"))["enter"]()
 
 
 def main() -> None:

@@ -8,13 +8,15 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "rescore/README.md", ROOT / "baselines/README.md"]
+sys.path.insert(0, str(ROOT))
 
 try:
-    from oneletter.evaluate import recorded
-    from oneletter.evaluate.blocks import Table, as_markdown
-    from oneletter.evaluate.items import Run
-    from oneletter.evaluate.rows import read_rows
-    from oneletter.wire.errors import UsageError
+    from oneletter.bench.items import Run
+    from oneletter.bench.rows import read_rows
+    from oneletter.errors import UsageError
+    from oneletter.report.blocks import Grid
+    from rescore import recorded
+    from rescore.recorded import as_markdown
 except ModuleNotFoundError:
     runpy.run_path(str(ROOT / "scripts/environment.py"))["enter"]()
 
@@ -23,7 +25,7 @@ def runs(*names: str, folder: str = "rescore") -> dict[str, Run]:
     return recorded.kept_runs(ROOT / folder / "runs", *names)
 
 
-def section(make: Callable[[dict[str, Run]], Table], *names: str, needs_first: bool = False) -> str:
+def section(make: Callable[[dict[str, Run]], Grid], *names: str, needs_first: bool = False) -> str:
     """The table of those runs that have been recorded. The others, and any that stopped short, are named."""
     found = runs(*names) | runs(*names, folder="baselines")
     found = {name: found[name] for name in names if name in found}
@@ -37,7 +39,7 @@ def section(make: Callable[[dict[str, Run]], Table], *names: str, needs_first: b
     return "\n".join([*table, *(["> " + " ".join(notes)] if notes else [])])
 
 
-def places(found: dict[str, Run]) -> Table:
+def places(found: dict[str, Run]) -> Grid:
     """Accuracy by where in the list the right option stands."""
     (run,) = found.values()
     place = {row.task_id: row.labels.index(row.gold) for row in read_rows(run.path) if row.labels and row.gold}
@@ -47,7 +49,7 @@ def places(found: dict[str, Run]) -> Table:
         for start in range(0, listed, 26)
     }
     counts = [(name, f"{sum(item.correct for item in items)}/{len(items)}") for name, items in bands.items()]
-    return Table(("The right option's place", "Correct"), counts)
+    return Grid(("The right option's place", "Correct"), counts)
 
 
 def tables() -> dict[str, str]:

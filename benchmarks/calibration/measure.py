@@ -19,11 +19,11 @@ from pathlib import Path
 
 from benchmarks.calibration.recorded import RECORDED
 from benchmarks.calibration.sets import NAMES, example, rows_of
-from oneletter.decide.profile import LADDER
+from oneletter.calibrate.journal import open_reads
+from oneletter.calibrate.reading import Allowance, identify, missing, queries, read_all
+from oneletter.decide.gates.profile import LADDER
 from oneletter.decide.remote import Remote
-from oneletter.evaluate.calibration.journal import open_journal
-from oneletter.evaluate.calibration.reading import Effort, askings, identify, missing, read_all
-from oneletter.readout.answers import top_outcome
+from oneletter.letters.answers import top_outcome
 from oneletter.wire.reply import Step
 from oneletter.wire.request import Request, parse_request
 from rescore.samples import Item
@@ -43,8 +43,8 @@ def _line(value: object) -> str:
 async def read(items: Sequence[Item], step: Step, reads: Path, endpoint: str) -> None:
     async with aclosing(Remote(endpoint, timeout_s=TIMEOUT_S)) as server:
         source = await identify(server, None)
-        asked = askings("label", _request(items[0]).questions, Effort([step]), source)
-        with open_journal(reads) as journal:
+        asked = queries("label", _request(items[0]).questions, Allowance([step]), source)
+        with open_reads(reads) as journal:
             journal.switch(source)
             work = missing({"label": list(map(example, items))}, {"label": asked}, journal)
             await read_all(server, work, journal, concurrency=CONCURRENCY, on_progress=lambda *_: None)
@@ -60,9 +60,9 @@ def record(items: Sequence[Item], reads: Path, out: Path) -> None:
     """`place` is where `oneletter calibrate` would put a row, and so decides the half that it falls in."""
     questions = _request(items[0]).questions
     places = {item.id: place for place, item in enumerate(sorted(items, key=lambda item: example(item).likeness))}
-    with open_journal(reads) as journal:
+    with open_reads(reads) as journal:
         assert journal.source is not None
-        asked = askings("label", questions, Effort(LADDER), journal.source)
+        asked = queries("label", questions, Allowance(LADDER), journal.source)
         lines = [_line(journal.source.model_dump(exclude_defaults=True) | {"outcomes": questions["label"].outcomes})]
         for item in items:
             steps = {

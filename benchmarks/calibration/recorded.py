@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from oneletter.decide.correction import normalised
-from oneletter.evaluate.calibration.policy import Reads
-from oneletter.evaluate.calibration.procedure import Evidence
+from oneletter.calibrate.policy import Reads
+from oneletter.calibrate.procedure import Evidence
+from oneletter.decide.gates.correction import normalised
 from oneletter.wire.reply import Step
 
 RECORDED = Path(__file__).with_name("runs")

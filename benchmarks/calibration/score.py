@@ -13,14 +13,14 @@ from statistics import fmean
 import numpy as np
 
 from benchmarks.calibration.recorded import RECORDED, load
-from oneletter.evaluate import stats
-from oneletter.evaluate.blocks import Table, as_markdown, number, percent
-from oneletter.evaluate.calibration.fitting import fit_correction
-from oneletter.evaluate.calibration.policy import Answers
-from oneletter.evaluate.calibration.procedure import Evidence, Goal, as_given, calibrate
-from oneletter.evaluate.calibration.report import ece, figures
-from oneletter.evaluate.recorded import fill
+from oneletter.calibrate.fitting import fit_correction
+from oneletter.calibrate.policy import Answers
+from oneletter.calibrate.procedure import Evidence, Goal, as_given, calibrate
+from oneletter.calibrate.report import ece, figures
+from oneletter.report import stats
+from oneletter.report.blocks import Grid, number, percent
 from oneletter.wire.reply import Step
+from rescore.recorded import as_markdown, fill
 
 PAGE = Path(__file__).parents[2] / "docs/calibration.md"
 SPLITS = FOLDS = 3
@@ -59,7 +59,7 @@ def corrected(name: str, step: Step) -> tuple[Answers, list[tuple[Answers, list[
     return evidence.answers(evidence.steps[step]), splits, folds
 
 
-def corrections() -> Table:
+def corrections() -> Grid:
     rows = []
     for name, steps, _ in SETS:
         for step in steps:
@@ -69,10 +69,10 @@ def corrections() -> Table:
             sizes = len(raw.top), len(raw.top) * (folds - 1) // folds, number(raw.tokens.mean(), 0)
             change = f"{percent(raw.accuracy)} → {percent(accuracy)}", f"{number(ece(raw))} → {number(error)}"
             rows.append((name, step, kind, *sizes, *change))
-    return Table(("Set", "Step", "Mostly chosen", "Rows", "Fitted on", "Tokens a row", "Accuracy", "ECE"), rows, 3)
+    return Grid(("Set", "Step", "Mostly chosen", "Rows", "Fitted on", "Tokens a row", "Accuracy", "ECE"), rows, 3)
 
 
-def layouts() -> Table:
+def layouts() -> Grid:
     """Each way of answering banking26 against the plain, uncorrected read of the same rows."""
     plain, [(plain_corrected, _)], _ = corrected("banking26", "read")
     quick, [(quick_corrected, _)], _ = corrected("banking26", "options-first")
@@ -83,10 +83,10 @@ def layouts() -> Table:
         low, high = stats.paired_interval(fixed, broken, len(plain.wrong))
         change = fixed, broken, f"{100 * low:+.0f} to {100 * high:+.0f}", f"{stats.mcnemar(fixed, broken):.2g}"
         rows.append((name, number(rival.tokens.mean(), 0), percent(rival.accuracy), *change))
-    return Table(("Step", "Tokens a row", "Accuracy", "Fixed", "Broken", "Points, 95% interval", "p"), rows)
+    return Grid(("Step", "Tokens a row", "Accuracy", "Fixed", "Broken", "Points, 95% interval", "p"), rows)
 
 
-def policies() -> Table:
+def policies() -> Grid:
     rows = []
     for name, steps, bounds in SETS:
         evidence = load(name, *steps)
@@ -106,10 +106,10 @@ def policies() -> Table:
                 )
             )
     header = ("Set", "Policy", "Bound", "Rows measured", "Automated", "Wrong there", "Accuracy", "Tokens a row")
-    return Table(header, rows, 2)
+    return Grid(header, rows, 2)
 
 
-def unseen() -> Table:
+def unseen() -> Grid:
     """Rows that calibration never saw, as a server with the profile answered them."""
     rows = []
     for path in sorted(RECORDED.glob("*-unseen.jsonl")):
@@ -126,10 +126,10 @@ def unseen() -> Table:
                 number(fmean(row["tokens"] for row in served), 0),
             )
         )
-    return Table(("Set", "Bound", "Rows", "Automated", "Wrong there", "Accuracy", "Tokens a row"), rows)
+    return Grid(("Set", "Bound", "Rows", "Automated", "Wrong there", "Accuracy", "Tokens a row"), rows)
 
 
-def simulation() -> Table:
+def simulation() -> Grid:
     rows = [
         (
             each["shape"],
@@ -142,7 +142,7 @@ def simulation() -> Table:
         )
         for each in json.loads((RECORDED / "simulation.json").read_bytes())
     ]
-    return Table(("Shape", "Rows", "Bound", "Bound broken", "Certified", "Automating over half", "Mean share"), rows)
+    return Grid(("Shape", "Rows", "Bound", "Bound broken", "Certified", "Automating over half", "Mean share"), rows)
 
 
 TABLES = {each.__name__: each for each in (corrections, layouts, policies, unseen, simulation)}

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from oneletter.decide.correction import Floats, normalised
-from oneletter.evaluate.calibration.fitting import Ints
-from oneletter.evaluate.calibration.policy import Reads
-from oneletter.evaluate.calibration.procedure import Evidence, Goal, calibrate
+from oneletter.calibrate.fitting import Ints
+from oneletter.calibrate.policy import Reads
+from oneletter.calibrate.procedure import Evidence, Goal, calibrate
+from oneletter.decide.gates.correction import Floats, normalised
 from oneletter.wire.reply import Step
 
 POPULATION = 5000

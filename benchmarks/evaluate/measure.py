@@ -13,9 +13,9 @@ from typing import Any
 
 from benchmarks.evaluate.cases import INJECTIONS, Case, checked, judged
 from oneletter.decide.remote import error_from
-from oneletter.engines.http import Http
-from oneletter.evaluate.stats import auroc
-from oneletter.wire.evaluation import RUBRICS
+from oneletter.http import Http
+from oneletter.report.stats import auroc
+from oneletter.server.dialects.evaluation import RUBRICS
 
 Row = dict[str, Any]
 CHECKED_SCENES = 100

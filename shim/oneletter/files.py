@@ -14,8 +14,7 @@ from typing import Any
 
 import yaml
 
-from oneletter.wire.errors import InvalidRequest, UsageError
-from oneletter.wire.request import Question, parse_request
+from oneletter.errors import UsageError
 
 _MAX_DOCUMENT_BYTES = 32 << 20
 _BOMS = (
@@ -43,7 +42,7 @@ def expanded(path: str | Path) -> Path:
     except RuntimeError:
         if os.path.lexists(path):
             return Path(path)
-        raise UsageError(f"{path}: there is no home folder for {Path(path).parts[0]}; give the full path") from None
+        raise UsageError(f"{path}: there is no home folder for {Path(path).parts[0]}", "give the full path") from None
 
 
 @dataclass
@@ -99,7 +98,7 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError:
-        raise UsageError(f"{path} is not text; save it as UTF-8") from None
+        raise UsageError(f"{path} is not text", "save it as UTF-8") from None
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -145,7 +144,7 @@ def read_document(path: Path) -> Any:
             return document
         return yaml.load(text, _Yaml)
     except UnicodeError:
-        raise UsageError(f"{path} holds half of a surrogate pair, which is not text; repair that escape") from None
+        raise UsageError(f"{path} holds half of a surrogate pair, which is not text", "repair that escape") from None
     except json.JSONDecodeError as error:
         raise UsageError(f"{path}:{error.lineno}: not valid JSON: {error.msg}") from None
     except yaml.MarkedYAMLError as error:
@@ -153,17 +152,6 @@ def read_document(path: Path) -> Any:
         raise UsageError(f"{path}:{line}: not valid YAML: {error.problem}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise UsageError(f"{path}: {str(error).splitlines()[0]}") from None
-
-
-def read_questions(path: Path) -> dict[str, Question]:
-    """A questions file: the `questions` object of a request. A whole request is taken too."""
-    data = read_document(path)
-    if isinstance(data, dict) and isinstance(inner := data.get("questions"), dict):
-        data = data if isinstance(inner.get("type"), str) else inner
-    try:
-        return parse_request({"state": "", "questions": data}).questions
-    except InvalidRequest as error:
-        raise UsageError(f"{path}: {error.message}") from None
 
 
 @contextmanager

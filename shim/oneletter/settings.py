@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from oneletter.wire.errors import UsageError
+from oneletter.errors import UsageError
 from oneletter.wire.request import MAX_OPTIONS, MAX_ORDERS, Layout
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM3-3B"

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from aiohttp import web
 
-from oneletter.readout.answers import build_answer
+from oneletter.letters.answers import build_answer
 from oneletter.wire.reply import Card, Extras, InspectedQuestion, Inspection, Limits, Reply
 from oneletter.wire.request import parse_request
 

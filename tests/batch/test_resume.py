@@ -15,7 +15,7 @@ import pytest
 
 from oneletter.batch.asker import PROBE
 from oneletter.batch.journal import open_journal
-from oneletter.wire.errors import UsageError
+from oneletter.errors import UsageError
 
 TEXTS = [f"{'last' if number % 3 else 'first'} {number}" for number in range(300)]
 SAMPLE = Path(__file__).parents[1] / "samples" / "batch-v1.journal"

@@ -4,9 +4,9 @@ import json
 import pytest
 
 from oneletter.cli import main
-from oneletter.engines.http import root_url
+from oneletter.errors import UsageError
+from oneletter.http import root_url
 from oneletter.settings import load_settings
-from oneletter.wire.errors import UsageError
 from tests.support.asking import QUEUE, STATE, answer
 from tests.support.servers import free_port
 

@@ -5,7 +5,7 @@ import pytest
 
 from oneletter.decide import admission
 from oneletter.decide.admission import Admission
-from oneletter.wire.errors import Overloaded
+from oneletter.errors import Overloaded
 
 
 class Bench:

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from oneletter.readout.answers import choice_confidence
+from oneletter.letters.answers import choice_confidence
 from tests.support.asking import DAMAGED, MOOD, QUEUE, STATE, answer, choice, decide, nouls, post, problem, request
 from tests.support.fake_vllm import CONTROL
 from tests.support.servers import eventually

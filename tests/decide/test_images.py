@@ -5,7 +5,7 @@ import zlib
 
 import pytest
 
-from oneletter.decide.images import MAX_IMAGE_BYTES, MAX_IMAGES
+from oneletter.decide.readout.images import MAX_IMAGE_BYTES, MAX_IMAGES
 from tests.support.asking import DAMAGED, data_url, decide, encoded, picture, post, problem, request
 
 RED, BLUE = picture("red"), picture("blue", kind="JPEG")

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from oneletter.decide import template
+from oneletter.decide.readout import template
 from oneletter.deploy.recipe import Selection, load
 from tests.deploy.overlay import toys
 from tests.deploy.world import CHECKPOINT, FIRST, SECOND, SHARDS

@@ -13,7 +13,7 @@ from oneletter.deploy.machine import Gpu, Machine
 from oneletter.deploy.memory import Memory, first_shortage
 from oneletter.deploy.plan import make_plan
 from oneletter.deploy.recipe import Selection, load, names
-from oneletter.wire.errors import UsageError
+from oneletter.errors import UsageError
 from tests.deploy.world import SECOND
 
 SAMPLE = Path(__file__).parents[1] / "samples/recipe-v1.yaml"

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from oneletter.decide.images import MAX_IMAGES
+from oneletter.decide.readout.images import MAX_IMAGES
 from oneletter.deploy import view
 from oneletter.deploy.machine import Machine
 from oneletter.deploy.plan import make_plan

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.evaluate.cases import checked
-from oneletter.decide.checks import run_checks
-from oneletter.wire.errors import InvalidRequest
-from oneletter.wire.evaluation import EvaluateRequest
+from oneletter.errors import InvalidRequest
+from oneletter.server.dialects.checks import run_checks
+from oneletter.server.dialects.evaluation import EvaluateRequest
 
 ALL = ["quotations", "numbers", "citations", "json"]
 EVIDENCE = {

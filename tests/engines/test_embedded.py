@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from oneletter.engines.embedded.engine import EmbeddedEngine
+from oneletter.errors import SetupError
 from oneletter.settings import Settings
-from oneletter.wire.errors import SetupError
 from tests.support.asking import MOOD, QUEUE, STATE, answer, choice, decide, encoded, nouls, picture, post, request
 from tests.support.servers import client, running_shim
 

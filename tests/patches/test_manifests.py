@@ -6,8 +6,8 @@ import subprocess
 import pytest
 
 from oneletter.deploy import overlay
-from oneletter.deploy.overlay.page import render
 from oneletter.files import shipped
+from scripts.manifests import render
 
 CURRENT, FILED = overlay.load("current"), overlay.load("filed")
 

@@ -8,9 +8,9 @@ import shutil
 import pytest
 from playwright.sync_api import expect
 
-from oneletter.decide.correction import Correction
-from oneletter.decide.profile import Calibrated, Certificate, Profile, Stage, question_digest, save_profile
-from oneletter.files import read_questions
+from oneletter.decide.gates.correction import Correction
+from oneletter.decide.gates.profile import Calibrated, Certificate, Profile, Stage, question_digest, save_profile
+from oneletter.wire.questions import read_questions
 from oneletter.wire.reply import Bound
 from oneletter.wire.request import Noul, Options
 from tests.clients.kit import output

@@ -4,10 +4,10 @@ import json
 import pytest
 
 from oneletter.cli import main
-from oneletter.decide.assemble import open_decider
 from oneletter.decide.backends import load_backends
+from oneletter.decide.connect import open_decider
+from oneletter.errors import ProfileMismatch, UsageError
 from oneletter.settings import Settings
-from oneletter.wire.errors import ProfileMismatch, UsageError
 from tests.relays.peers import FakeClef
 from tests.support.asking import DAMAGED, QUEUE, decide, post, problem, request
 from tests.support.servers import ROOT, free_port

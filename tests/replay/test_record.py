@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from oneletter.cli import main
-from oneletter.evaluate.replay import Log
+from oneletter.replay import Log
 from tests.support.asking import QUEUE, STATE, decide, post, request
 from tests.support.servers import client, eventually, shim_process
 

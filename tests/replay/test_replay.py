@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from oneletter import replay as replaying
 from oneletter.cli import main
-from oneletter.evaluate import replay as replaying
 from tests.support.asking import DAMAGED, MOOD, QUEUE, decide, on_reads, post, request
 from tests.support.fake_vllm import FakeVllm
 from tests.support.servers import ROOT, free_port, running

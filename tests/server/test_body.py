@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from oneletter.errors import InvalidRequest, TooLarge
 from oneletter.server.body import MAX_BODY_BYTES, MAX_DEPTH, parse_json, zstd
-from oneletter.wire.errors import InvalidRequest, TooLarge
 from tests.support.asking import decide, problem, request
 
 tricky_text = st.text('[]{}",\\:é🙂a\n')

@@ -4,9 +4,9 @@ import logging
 
 import pytest
 
+from oneletter.errors import UsageError
 from oneletter.server.run import serve
 from oneletter.settings import Settings
-from oneletter.wire.errors import UsageError
 from tests.support.asking import decide, on_reads, post, request
 from tests.support.fake_vllm import FakeVllm
 from tests.support.servers import running
@@ -79,7 +79,7 @@ def test_keys_and_text_reach_no_log_and_no_error(start_shim, fake, caplog, monke
     ]
     fake.tamper = on_reads(lambda *_: (400, {"error": {"message": SECRET}}))
     responses.append(post(shim, request(SECRET)))
-    monkeypatch.setattr("oneletter.decide.readout.resolve_effort", bug)
+    monkeypatch.setattr("oneletter.decide.readout.readout.resolve_effort", bug)
     responses.append(post(shim, request(SECRET)))
 
     assert [each.status_code for each in responses] == [401, 200, 422, 422, 422, 422, 404, 502, 500]

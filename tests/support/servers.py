@@ -16,7 +16,7 @@ from pathlib import Path
 import httpx
 import uvicorn
 
-from oneletter.decide.assemble import open_decider
+from oneletter.decide.connect import open_decider
 from oneletter.server.app import create_app
 from oneletter.settings import Settings
 

@@ -2,12 +2,12 @@ from pathlib import Path
 
 import pytest
 
+from oneletter.errors import UsageError
 from oneletter.tables.cells import guard
 from oneletter.tables.labels import Labels, level_names, parse_label
 from oneletter.tables.read import open_table
 from oneletter.tables.review import is_review
 from oneletter.tables.state import States
-from oneletter.wire.errors import UsageError
 from oneletter.wire.request import Choice, Noul, Score
 
 TEAM = Choice(criteria=dict.fromkeys(["billing", "tech_support", "US", "us", "1", "-1"]))

@@ -5,11 +5,11 @@ from datetime import datetime
 import openpyxl
 import pytest
 
+from oneletter.errors import UsageError
 from oneletter.files import decode, read_document
 from oneletter.tables.read import open_table
 from oneletter.tables.state import States
 from oneletter.tables.table import Hints
-from oneletter.wire.errors import UsageError
 
 CLEAN = 'id,text,team\n007,"Café closed, again\nWhy?",billing\n008,It’s 5 €,sales\n'
 SEMICOLONS = 'id;text;team\n007;"Café closed, again\nWhy?";billing\n008;It’s 5 €;sales\n'

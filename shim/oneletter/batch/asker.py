@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping
 from oneletter.batch.job import Job
 from oneletter.batch.verdict import BLANK, NOT_TEXT, Verdict
 from oneletter.decide.decider import Decider
+from oneletter.errors import EngineError, InvalidRequest, OneletterError, TooLarge, UsageError
 from oneletter.tables.cells import as_text
 from oneletter.tables.state import is_blank
-from oneletter.wire.errors import EngineError, InvalidRequest, OneletterError, TooLarge, UsageError
 from oneletter.wire.request import Text
 
 PROFILE = "the server's profile"

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from oneletter.batch.verdict import Verdict
+from oneletter.errors import UsageError
 from oneletter.tables.cells import Cell, fold
 from oneletter.tables.review import GATE, PROBABILITY
 from oneletter.tables.table import Table
-from oneletter.wire.errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,10 @@ class AnswerColumns:
         if clash := first_clash(table.columns, columns.names):
             if fold(clash) in map(fold, table.columns):
                 raise UsageError(
-                    f"{table.path} already has a column {clash!r}; give the new ones a --prefix, such as ai_, "
-                    "or rename the question"
+                    f"{table.path} already has a column {clash!r}",
+                    "give the new ones a --prefix, such as ai_, or rename the question",
                 )
-            raise UsageError(f"two questions would both add a column {clash!r}; rename one")
+            raise UsageError(f"two questions would both add a column {clash!r}", "rename one")
         return columns
 
     @property

@@ -14,7 +14,7 @@ def to_server(endpoint: str, key: str | None, timeout_s: float) -> Connect:
 
 
 def in_process(vllm: str | None, model: str | None, profile: Path | None, timeout_s: float) -> Connect:
-    from oneletter.decide.assemble import open_decider  # a run against a server needs no tokenizer
+    from oneletter.decide.connect import open_decider  # a run against a server needs no tokenizer
 
     settings = load_settings(vllm=vllm, model=model, profile=profile, timeout=timeout_s)
     if "bulk_reads" not in settings.model_fields_set:  # there are no other callers here to keep room for

@@ -10,7 +10,7 @@ from oneletter.batch.output import Output
 from oneletter.batch.run import Connect, Pace, Watcher, checked_items
 from oneletter.batch.workers import for_each
 from oneletter.decide.decider import Decider
-from oneletter.wire.errors import InvalidRequest, TooLarge, UsageError
+from oneletter.errors import InvalidRequest, TooLarge, UsageError
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from pydantic_core import to_json
 
+from oneletter.errors import UsageError
 from oneletter.tables.cells import as_json
 from oneletter.tables.read import open_table
 from oneletter.tables.state import States
 from oneletter.tables.table import Hints, Row, Table
-from oneletter.wire.errors import UsageError
 from oneletter.wire.request import Options, Question, Request, Text
 
 _BULK = Options(priority="bulk")
@@ -61,7 +61,7 @@ class Job:
 
     def check_unchanged(self) -> None:
         if self.table.sha256() != self.identity["the input"]:
-            raise UsageError(f"{self.table.path} changed during the run; put it back and resume, or give --restart")
+            raise UsageError(f"{self.table.path} changed during the run", "put it back and resume, or give --restart")
 
 
 def _digest(value: object) -> str:
@@ -73,7 +73,7 @@ def check_paths(read: Sequence[Path], written: Sequence[Path]) -> None:
     for position, path in enumerate(written):
         for other in (*read, *written[:position]):
             if path.resolve() == other.resolve() or (path.exists() and other.exists() and path.samefile(other)):
-                raise UsageError(f"writing {path} would overwrite {other}, which this run needs; choose another name")
+                raise UsageError(f"writing {path} would overwrite {other}, which this run needs", "choose another name")
         if path.exists() and not path.is_file():
             raise UsageError(f"cannot write {path}: it is not a file")
         if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):

@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from oneletter.batch.verdict import Verdict
-from oneletter.wire.errors import UsageError
+from oneletter.errors import UsageError
 
 VERSION = 1
 _APPLICATION_ID = 0x314C5452  # "1LTR"
@@ -55,8 +55,8 @@ class Journal:
                 self._db.execute("INSERT INTO facts VALUES (?, ?)", (name, value))
             elif self._facts[name] != value:
                 raise UsageError(
-                    f"{name} has changed since the answers in {self.path} were made; "
-                    "put it back to resume, or give --restart to decide every row again"
+                    f"{name} has changed since the answers in {self.path} were made",
+                    "put it back to resume, or give --restart to decide every row again",
                 )
 
     def fact(self, name: str) -> str | None:
@@ -121,7 +121,7 @@ def scratch() -> Iterator[sqlite3.Connection]:
         with closing(sqlite3.connect("")) as db:
             yield db
     except sqlite3.Error as error:
-        raise UsageError(f"cannot write a temporary file: {error}; free some disk space, or set TMPDIR") from None
+        raise UsageError(f"cannot write a temporary file: {error}", "free some disk space, or set TMPDIR") from None
 
 
 def _prepare(path: Path, db: sqlite3.Connection) -> None:
@@ -131,9 +131,9 @@ def _prepare(path: Path, db: sqlite3.Connection) -> None:
         for query in ("PRAGMA application_id", "PRAGMA user_version", "SELECT count(*) FROM sqlite_master")
     )
     if tables and owner != _APPLICATION_ID:
-        raise UsageError(f"{path} is not a oneletter journal; move it, or choose another --out")
+        raise UsageError(f"{path} is not a oneletter journal", "move it, or choose another --out")
     if version > VERSION:
-        raise UsageError(f"{path} was written by a newer oneletter; upgrade to resume, or delete it to start again")
+        raise UsageError(f"{path} was written by a newer oneletter", "upgrade to resume, or delete it to start again")
     db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA cache_size = -32000")
     db.executescript("BEGIN EXCLUSIVE; COMMIT" if tables else _SCHEMA)
 
@@ -141,7 +141,7 @@ def _prepare(path: Path, db: sqlite3.Connection) -> None:
 def _explained(path: Path, error: sqlite3.Error) -> UsageError:
     code = getattr(error, "sqlite_errorname", "")
     if code.startswith("SQLITE_BUSY"):
-        return UsageError(f"another run is using {path}; wait for it, or choose another --out")
+        return UsageError(f"another run is using {path}", "wait for it, or choose another --out")
     if code.startswith(("SQLITE_NOTADB", "SQLITE_CORRUPT")):
-        return UsageError(f"{path} is damaged or not a oneletter journal; delete it to start again")
-    return UsageError(f"cannot write {path}: {error}; free some disk space, and the same command resumes")
+        return UsageError(f"{path} is damaged or not a oneletter journal", "delete it to start again")
+    return UsageError(f"cannot write {path}: {error}", "free some disk space, and the same command resumes")

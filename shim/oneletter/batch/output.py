@@ -9,10 +9,10 @@ from oneletter.batch.columns import AnswerColumns
 from oneletter.batch.job import Job, check_paths
 from oneletter.batch.journal import Journal, journal_path, scratch
 from oneletter.batch.review import Pile, check_no_labels, check_replaceable, review_layout
+from oneletter.errors import UsageError
 from oneletter.tables.labels import level_names
 from oneletter.tables.table import Row
 from oneletter.tables.write import Extended, Extension, check_fits_workbook, kind_to_write
-from oneletter.wire.errors import UsageError
 
 
 @dataclass
@@ -65,7 +65,7 @@ class Output:
             for item in job.items():
                 if (verdict := journal.get(item.key)) is None:
                     job.check_unchanged()
-                    raise UsageError(f"{journal.path} has no answer for {job.table.where(item.row)}; run this again")
+                    raise UsageError(f"{journal.path} has no answer for {job.table.where(item.row)}", "run this again")
                 verdict = verdict.spelt(levels)
                 summary.rows += 1
                 summary.errors += bool(verdict.error)

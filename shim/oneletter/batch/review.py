@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from oneletter.batch.columns import first_clash
-from oneletter.batch.verdict import BLANK, Decision, Verdict
+from oneletter.batch.verdict import BLANK, Ruling, Verdict
+from oneletter.errors import UsageError
 from oneletter.tables.cells import Cell, fold, is_empty
 from oneletter.tables.read import open_table
 from oneletter.tables.review import GATE, MARKER, ORIGINAL, PROBABILITY, SUGGESTED, is_review
 from oneletter.tables.table import Row, Table
 from oneletter.tables.write import Extended, Extension
-from oneletter.wire.errors import UsageError
 
 
 def review_layout(table: Table, ids: Sequence[str], *, gated: bool, guard_formulas: bool = True) -> Extension:
@@ -23,7 +23,7 @@ def review_layout(table: Table, ids: Sequence[str], *, gated: bool, guard_formul
     kept = [name.strip() + ORIGINAL if fold(name) in wanted else name for name in table.columns]
     renamed = [name for name in kept if name not in table.columns]
     if clash := first_clash(set(kept) & set(table.columns), [*renamed, *added]):
-        raise UsageError(f"the review file would have two columns named {clash!r}; rename the question or the column")
+        raise UsageError(f"the review file would have two columns named {clash!r}", "rename the question or the column")
     return Extension(table, kept, added, guard_formulas)
 
 
@@ -33,7 +33,7 @@ def check_replaceable(path: Path) -> None:
         return
     table = open_table(path, expect=[MARKER])
     if not is_review(table):
-        raise UsageError(f"{path} exists and is not a review file; move it, or give --review another name")
+        raise UsageError(f"{path} exists and is not a review file", "move it, or give --review another name")
     _refuse_labels(table, "--review")
 
 
@@ -46,7 +46,7 @@ def check_no_labels(path: Path) -> None:
     except UsageError:
         with path.open("rb") as file:
             if MARKER.encode() in file.read(1 << 20):
-                raise UsageError(f"{path} is a review file; move it, or give --out another name") from None
+                raise UsageError(f"{path} is a review file", "move it, or give --out another name") from None
         return
     if is_review(table):
         _refuse_labels(table, "--out")
@@ -56,7 +56,7 @@ def _refuse_labels(table: Table, flag: str) -> None:
     names = [fold(name) for name in table.columns]
     labels = [index for index, name in enumerate(names) if name + SUGGESTED in names]
     if any(not is_empty(row.cells[index]) for row in table.rows() for index in labels):
-        raise UsageError(f"{table.path} has labels in it, which would be lost; move it, or give {flag} another name")
+        raise UsageError(f"{table.path} has labels in it, which would be lost", f"move it, or give {flag} another name")
 
 
 class Pile:
@@ -91,5 +91,5 @@ class Pile:
     def least_sure_first(self) -> Iterator[Extended]:
         return (pickle.loads(entry) for (entry,) in self._db.execute("SELECT entry FROM pile ORDER BY sureness, rowid"))
 
-    def _needs_person(self, decision: Decision) -> bool:
+    def _needs_person(self, decision: Ruling) -> bool:
         return decision.gate != "act" if decision.gate else decision.probability < self._below

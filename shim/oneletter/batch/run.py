@@ -12,7 +12,7 @@ from oneletter.batch.journal import Journal, journal_path, open_journal
 from oneletter.batch.output import Output, Summary
 from oneletter.batch.workers import for_each
 from oneletter.decide.decider import Decider
-from oneletter.wire.errors import UsageError
+from oneletter.errors import UsageError
 
 Connect = Callable[[], AbstractAsyncContextManager[Decider]]
 _SAVE_EVERY_S = 0.2

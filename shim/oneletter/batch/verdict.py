@@ -5,18 +5,18 @@ from typing import NamedTuple
 
 from pydantic_core import from_json, to_json
 
-from oneletter.readout.answers import top_outcome
+from oneletter.letters.answers import top_outcome
 from oneletter.wire.reply import Answer, Gate, Reply
 
 
-class Decision(NamedTuple):
+class Ruling(NamedTuple):
     answer: str | int
     """An option's name, yes or no, or a score's most probable level."""
     probability: float
     gate: Gate | None
 
     @classmethod
-    def of(cls, answer: Answer) -> "Decision":
+    def of(cls, answer: Answer) -> "Ruling":
         probabilities = answer.probabilities
         top = answer.choice if answer.type == "choice" else top_outcome(probabilities)
         return cls(int(top) if answer.type == "score" else top, round(probabilities[top], 6), answer.x_gate)
@@ -25,19 +25,19 @@ class Decision(NamedTuple):
 class Verdict(NamedTuple):
     """A decision for each question, in order, or the reason why there is none."""
 
-    decisions: tuple[Decision, ...] = ()
+    decisions: tuple[Ruling, ...] = ()
     error: str | None = None
     retry: bool = False
     """The server failed, not the row, so the next run asks again."""
 
     @classmethod
     def of(cls, reply: Reply, ids: Iterable[str]) -> "Verdict":
-        return cls(tuple(Decision.of(reply.answers[name]) for name in ids))
+        return cls(tuple(Ruling.of(reply.answers[name]) for name in ids))
 
     @classmethod
     def from_json(cls, data: bytes) -> "Verdict":
         decisions, error, retry = from_json(data)
-        return cls(tuple(Decision(*each) for each in decisions), error, retry)
+        return cls(tuple(Ruling(*each) for each in decisions), error, retry)
 
     def spelt(self, levels: Sequence[Mapping[int, str]]) -> "Verdict":
         """With a name in place of each level that has one. `levels` has an entry for each question."""

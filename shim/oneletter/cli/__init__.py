@@ -6,7 +6,7 @@ import sys
 import typer
 
 from oneletter import __version__
-from oneletter.wire.errors import OneletterError, UsageError
+from oneletter.errors import OneletterError, UsageError
 
 # Only the module of the command being run is imported, so that `serve` never loads SciPy.
 COMMANDS = {

@@ -13,13 +13,14 @@ from rich.table import Table
 
 from oneletter.cli.common import DEFAULT_ENDPOINT, AsJson, Key, stderr, stdout
 from oneletter.cli.settings import with_settings
-from oneletter.decide.assemble import open_decider
+from oneletter.decide.connect import open_decider
 from oneletter.decide.remote import Remote
-from oneletter.files import decode, read_questions
-from oneletter.readout.answers import top_outcome
-from oneletter.readout.prompt import as_text
+from oneletter.errors import EngineUnreachable, InvalidRequest, UsageError
+from oneletter.files import decode
+from oneletter.letters.answers import top_outcome
+from oneletter.letters.wording import as_text
 from oneletter.settings import Settings
-from oneletter.wire.errors import EngineUnreachable, InvalidRequest, UsageError
+from oneletter.wire.questions import read_questions
 from oneletter.wire.reply import Reply, ScoreAnswer
 from oneletter.wire.request import Request, parse_request
 
@@ -55,7 +56,7 @@ def ask(
         text = decode(sys.stdin.buffer.read() if state == "-" else os.fsencode(state))
         request = parse_request({"state": text, "questions": asked, "model": settings.model})
     except UnicodeError:
-        raise UsageError("the state is not text; save it as UTF-8") from None
+        raise UsageError("the state is not text", "save it as UTF-8") from None
     except InvalidRequest as error:
         raise UsageError(error.message) from None
     reply = asyncio.run(_decide(request, settings, endpoint, key))

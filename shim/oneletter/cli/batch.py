@@ -17,9 +17,9 @@ from oneletter.batch.output import Output, Summary
 from oneletter.batch.run import Pace, run
 from oneletter.cli import tables
 from oneletter.cli.common import AsJson, Key, QuestionsFile, progress, stderr, stdout
-from oneletter.files import read_questions
+from oneletter.errors import UsageError
 from oneletter.tables.table import Hints, listed
-from oneletter.wire.errors import UsageError
+from oneletter.wire.questions import read_questions
 
 app = typer.Typer()
 

@@ -10,18 +10,17 @@ from typing import Annotated, Any
 
 import typer
 
+from oneletter.bench import harness, retrieval, runner
+from oneletter.bench.journal import ResultsFile
+from oneletter.bench.labelled import open_tasks
+from oneletter.bench.manifest import Manifest
+from oneletter.bench.rows import Method
+from oneletter.bench.tasks import task_paths
 from oneletter.cli import tables
 from oneletter.cli.common import DEFAULT_ENDPOINT, Endpoint, Key, progress, stderr
-from oneletter.evaluate import harness, retrieval, runner
-from oneletter.evaluate.journal import Journal
-from oneletter.evaluate.labelled import open_tasks
-from oneletter.evaluate.lines import plain
-from oneletter.evaluate.manifest import Manifest
-from oneletter.evaluate.rows import Method
-from oneletter.evaluate.tasks import task_paths
+from oneletter.errors import InvalidRequest, UsageError, printable
 from oneletter.files import replacing
 from oneletter.tables.table import Hints
-from oneletter.wire.errors import InvalidRequest, UsageError
 from oneletter.wire.request import Options, validate
 
 app = typer.Typer()
@@ -41,12 +40,12 @@ def _options(text: str | None) -> dict[str, Any]:
     return dict(given)
 
 
-def _run(plan: runner.Plan) -> Manifest:
+def _run(plan: runner.BenchPlan) -> Manifest:
     """With a bar in a terminal, and a line now and then in a log."""
     with progress() as bar:
         job, told = bar.add_task("items", total=len(plan.tasks)), 0.0
 
-        def show(journal: Journal) -> None:
+        def show(journal: ResultsFile) -> None:
             nonlocal told
             done = len(journal.done)
             bar.update(job, completed=done)
@@ -105,7 +104,7 @@ def bench(
     items, empty = open_tasks(files, questions, column or [], Hints(encoding, delimiter, header_row, sheet, no_quotes))
     if empty:
         stderr.print(f"Left out {empty} empty label cells.")
-    plan = runner.Plan(
+    plan = runner.BenchPlan(
         tasks=items,
         files=[*files, questions] if questions else files,
         endpoint=endpoint,
@@ -124,7 +123,7 @@ def bench(
     )
     manifest = _run(plan)
     if manifest.stopped:
-        why = plain(manifest.stopped.rstrip("."), 800)
+        why = printable(manifest.stopped.rstrip("."), 800)
         stderr.print(f"oneletter: stopped: {why}. Once that is fixed, the same command resumes the run.")
         raise typer.Exit(_STOPPED)
     counts = f"{manifest.n_refused} refused, {manifest.n_failed} failed"
@@ -152,7 +151,7 @@ def suite(
         sys.stdout.writelines(lines)
         return
     if out.exists() and not retrieval.made(out):
-        raise UsageError(f"{out} exists and is not a suite; give another --out")
+        raise UsageError(f"{out} exists and is not a suite", "give another --out")
     with replacing(out) as draft, draft.open("w", encoding="utf-8", newline="\n") as file:
         file.writelines(lines)
     stderr.print(f"Wrote {out}. Run it with: oneletter bench --tasks {shlex.quote(str(out))} --results run.jsonl")

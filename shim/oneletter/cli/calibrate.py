@@ -11,25 +11,25 @@ from typing import Annotated
 
 import typer
 
-from oneletter.cli import tables
-from oneletter.cli.common import DEFAULT_ENDPOINT, AsJson, Endpoint, Key, QuestionsFile, progress, stderr, stdout
-from oneletter.decide.profile import LADDER, load_profile, save_profile
-from oneletter.decide.remote import Remote
-from oneletter.evaluate.blocks import as_text
-from oneletter.evaluate.calibration.examples import read_samples
-from oneletter.evaluate.calibration.job import Job, check_outputs
-from oneletter.evaluate.calibration.procedure import Goal
-from oneletter.evaluate.calibration.reading import DEFAULT_STEPS, Effort
-from oneletter.evaluate.calibration.report import figures, summary, write_report
-from oneletter.evaluate.calibration.temperatures import (
+from oneletter.calibrate.examples import read_samples
+from oneletter.calibrate.job import Calibration, check_outputs
+from oneletter.calibrate.procedure import Goal
+from oneletter.calibrate.reading import DEFAULT_STEPS, Allowance
+from oneletter.calibrate.report import figures, summary, write_report
+from oneletter.calibrate.temperatures import (
     fit_temperatures,
     read_run,
     temperatures_section,
     with_temperatures,
 )
-from oneletter.files import read_questions
+from oneletter.cli import tables
+from oneletter.cli.common import DEFAULT_ENDPOINT, AsJson, Endpoint, Key, QuestionsFile, progress, stderr, stdout
+from oneletter.decide.gates.profile import LADDER, load_profile, save_profile
+from oneletter.decide.remote import Remote
+from oneletter.errors import UsageError
+from oneletter.report.blocks import as_text
 from oneletter.tables.table import Hints
-from oneletter.wire.errors import UsageError
+from oneletter.wire.questions import read_questions
 from oneletter.wire.reply import Step
 from oneletter.wire.request import MAX_ORDERS
 
@@ -61,7 +61,7 @@ def _steps(text: str) -> Sequence[Step]:
     return [step for step in LADDER if step in names]
 
 
-async def _read(job: Job, server: Remote) -> None:
+async def _read(job: Calibration, server: Remote) -> None:
     async with aclosing(server):
         with progress() as bar:
             task = bar.add_task("Reading", visible=False)
@@ -107,14 +107,14 @@ def calibrate(
     ),
     orders: Annotated[
         int, typer.Option(metavar="N", min=2, max=MAX_ORDERS, help="The most orders in a reread.")
-    ] = Effort.orders,
+    ] = Allowance.orders,
     reason_tokens: Annotated[
         int, typer.Option(metavar="N", min=1, max=32768, help="The budget for reasoning.")
-    ] = Effort.reason_tokens,
+    ] = Allowance.reason_tokens,
     reason_deadline: Annotated[
         float,
         typer.Option(metavar="SECONDS", callback=_finite, min=0.001, max=3600, help="The deadline for reasoning."),
-    ] = Effort.reason_deadline_s,
+    ] = Allowance.reason_deadline_s,
     reads: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Where reads are kept. Default: TABLE.reads.jsonl beside the profile."),
@@ -124,7 +124,7 @@ def calibrate(
     ] = None,
     concurrency: Annotated[
         int, typer.Option(metavar="N", min=1, max=1024, help="Requests in flight.")
-    ] = Job.concurrency,
+    ] = Calibration.concurrency,
     timeout: Annotated[
         float, typer.Option(metavar="SECONDS", callback=_finite, min=1, help="How long to wait for one reply.")
     ] = 600,
@@ -140,7 +140,7 @@ def calibrate(
     The same command resumes. Once the rows are read, another --max-error needs no model.
     """
     goal = Goal(_share("--max-error", max_error, 0.5), _share("--holdout", holdout, 0.9), person_cost, budget)
-    effort = Effort(_steps(steps), orders, reason_tokens, reason_deadline)
+    effort = Allowance(_steps(steps), orders, reason_tokens, reason_deadline)
     if report and report.suffix.lower() not in (".html", ".htm"):  # so that a slip cannot replace a run with a page
         raise UsageError("--report must name a file that ends in .html")
     reads = reads or out.parent / f"{labelled.stem}.reads.jsonl"
@@ -148,7 +148,7 @@ def calibrate(
     earlier = check_outputs(out, [reads, report], inputs=[labelled, questions_file, *(review or [])])
     questions = read_questions(questions_file)
     hints = Hints(encoding, delimiter, header_row, sheet, no_quotes)
-    job = Job(
+    job = Calibration(
         questions,
         read_samples(labelled, review or [], questions, column or [], hints),
         reads,
@@ -178,7 +178,7 @@ def temperatures(
     """Fit a temperature for each type of question to a benchmark run, and write them as a profile."""
     earlier = check_outputs(out, [], inputs=[results])
     if base is None and earlier and earlier.questions:
-        raise UsageError(f"{out} holds calibrated questions; keep them with --base {out}, or give another --out")
+        raise UsageError(f"{out} holds calibrated questions", f"keep them with --base {out}, or give another --out")
     empty, rows = read_run(results)
     fitted = fit_temperatures(rows)
     save_profile(with_temperatures(load_profile(base) if base else empty, empty, fitted), out)

@@ -8,7 +8,7 @@ import typer
 
 from oneletter.cli.common import AsJson, stderr, stdout
 from oneletter.deploy import overlay
-from oneletter.wire.errors import UsageError
+from oneletter.errors import UsageError
 
 app = typer.Typer()
 commands = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
@@ -52,7 +52,7 @@ def build(
     """Write the files to mount, and print each as HOST:TARGET."""
     manifest = overlay.load(name)
     if manifest.upstream is None and source and image:
-        raise UsageError(f"`{name}` is built from one vLLM; give --from or --image, not both")
+        raise UsageError(f"`{name}` is built from one vLLM", "give --from or --image, not both")
     if draft_vocab:
         overlay.fetch_draft_vocabulary(manifest, draft_vocab, clone=source)
     mounts = overlay.build(manifest, out, source=source, image=image)
@@ -88,7 +88,7 @@ def apply(
     """Lay the overlay over an installed vLLM, keeping the stock files."""
     manifest = overlay.load(name)
     if manifest.upstream is None and clone:
-        raise UsageError(f"`{name}` is built from the vLLM that it is laid over; name that with --to, not --from")
+        raise UsageError(f"`{name}` is built from the vLLM that it is laid over", "name that with --to, not --from")
     _report(overlay.apply(manifest, vllm, clone=clone), "patched", f"`{name}` is applied already.")
 
 

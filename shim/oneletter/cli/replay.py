@@ -11,9 +11,8 @@ import typer
 
 from oneletter.cli.common import DEFAULT_ENDPOINT, AsJson, Endpoint, Key, progress, stdout
 from oneletter.decide.remote import Remote
-from oneletter.evaluate.lines import plain
-from oneletter.evaluate.replay import Change, Log, Replay, Report, Verdict
-from oneletter.wire.errors import EngineError, UsageError
+from oneletter.errors import EngineError, UsageError, printable
+from oneletter.replay import Change, Differences, Log, Replay, TopAnswer
 
 app = typer.Typer()
 
@@ -41,22 +40,22 @@ def replay(
     if as_json:
         print(report.model_dump_json(indent=2))
     else:
-        stdout.print("\n".join(plain(line, limit=400) for line in _lines(report)))
+        stdout.print("\n".join(printable(line, limit=400) for line in _lines(report)))
     if report.stopped_by:
         raise EngineError(f"stopped with {report.not_asked} not asked: {report.stopped_by}")
     if not report.answers:
-        raise EngineError(f"the server refused every request; the first: {plain(report.refusals[0].message)}")
+        raise EngineError(f"the server refused every request; the first: {printable(report.refusals[0].message)}")
     if check and (report.changes or report.refusals):
         raise typer.Exit(1)
 
 
-async def _run(job: Replay, server: Remote, concurrency: int) -> Report:
+async def _run(job: Replay, server: Remote, concurrency: int) -> Differences:
     async with aclosing(server):
         with progress() as bar:
             return await job.run(server, concurrency, partial(bar.advance, bar.add_task("Asking", total=job.log.count)))
 
 
-def _lines(report: Report) -> Iterator[str]:
+def _lines(report: Differences) -> Iterator[str]:
     yield f"Requests asked again: {report.requests}"
     for label, sources in (("Before", report.before), ("After", report.after)):
         for source in sources:
@@ -81,9 +80,9 @@ def _lines(report: Report) -> Iterator[str]:
 
 def _change(change: Change) -> str:
     verdicts = f"{_verdict(change.before)} -> {_verdict(change.after)}"
-    return f"{change.id} {plain(change.question, 60)}: {verdicts}, moved {change.moved:.3f}"
+    return f"{change.id} {printable(change.question, 60)}: {verdicts}, moved {change.moved:.3f}"
 
 
-def _verdict(verdict: Verdict) -> str:
+def _verdict(verdict: TopAnswer) -> str:
     gate = f" ({verdict.gate}{', certified' if verdict.certified else ''})" if verdict.gate else ""
-    return f"{plain(verdict.answer, 60)} at {verdict.probability:.2f}{gate}"
+    return f"{printable(verdict.answer, 60)} at {verdict.probability:.2f}{gate}"

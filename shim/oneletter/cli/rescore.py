@@ -7,18 +7,18 @@ from typing import Annotated
 
 import typer
 
+from oneletter.bench import compare as pairing
+from oneletter.bench import report
+from oneletter.bench.board import DEFAULT_PRICE, Assumptions, EndpointKind
+from oneletter.bench.items import load_run
+from oneletter.bench.labelled import open_tasks
+from oneletter.bench.summary import summarise
+from oneletter.bench.tasks import task_paths, tasks_by_id
 from oneletter.cli import tables
 from oneletter.cli.common import AsJson, stderr
-from oneletter.evaluate import compare as pairing
-from oneletter.evaluate import report
-from oneletter.evaluate.blocks import as_text
-from oneletter.evaluate.board import DEFAULT_PRICE, Assumptions, EndpointKind
-from oneletter.evaluate.items import load_run
-from oneletter.evaluate.labelled import open_tasks
-from oneletter.evaluate.summary import summarise
-from oneletter.evaluate.tasks import task_paths, tasks_by_id
+from oneletter.errors import UsageError
+from oneletter.report.blocks import as_text
 from oneletter.tables.table import Hints
-from oneletter.wire.errors import UsageError
 
 app = typer.Typer()
 _MORE_TASKS = {"allow_extra_args": True}  # what a shell makes of --tasks public/*.jsonl
@@ -70,7 +70,7 @@ def rescore(
     run = load_run(results, known)
     summary = summarise(run, Assumptions(endpoint_kind, price_in_per_m, price_out_per_m, cost_axis))
     if html:
-        from oneletter.evaluate.mistakes import write_report  # loads matplotlib
+        from oneletter.bench.mistakes import write_report  # loads matplotlib
 
         write_report(html, run, summary, known)
         stderr.print(f"Wrote {html}")

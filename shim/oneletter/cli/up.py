@@ -14,8 +14,8 @@ from oneletter.deploy.machine import this_machine
 from oneletter.deploy.plan import Site, make_plan
 from oneletter.deploy.recipe import Selection, deployment_name, load, names
 from oneletter.deploy.watch import watch
+from oneletter.errors import UsageError
 from oneletter.files import expanded
-from oneletter.wire.errors import UsageError
 
 app = typer.Typer()
 

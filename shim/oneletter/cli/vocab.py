@@ -11,7 +11,7 @@ from rich.progress import Progress, SpinnerColumn
 
 from oneletter.cli.common import AsJson, stderr, stdout
 from oneletter.deploy.corpus import Corpus
-from oneletter.deploy.vocab import DEFAULT_SIZE, Report, build, load_tokens
+from oneletter.deploy.vocab import DEFAULT_SIZE, Coverage, build, load_tokens
 
 app = typer.Typer()
 
@@ -46,7 +46,7 @@ def vocab(
     stdout.print(json.dumps(asdict(report), indent=2) if as_json else _describe(report, out))
 
 
-def _describe(report: Report, out: Path) -> str:
+def _describe(report: Coverage, out: Path) -> str:
     lines = [
         f"Wrote {report.size:,} of {report.tokenizer_size:,} token ids to {out}",
         f"{report.required:>9,}  control and byte tokens",

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from oneletter.wire.errors import Overloaded
+from oneletter.errors import Overloaded
 from oneletter.wire.request import Priority
 
 # Bulk work stands aside while any ordinary request is open. So that steady traffic does not stall it, it gets one read
@@ -96,7 +96,7 @@ class Admission:
         """Take a request in, or refuse it at once. One that finds its lane empty is taken whatever its size."""
         lane = self._bulk if priority == "bulk" else self._normal
         if lane.questions and lane.questions + questions > lane.limit + self._max_queue:
-            raise Overloaded("the queue is full; try again shortly, or send fewer requests at once", retry_after="1")
+            raise Overloaded("the queue is full", "try again shortly, or send fewer requests at once", retry_after="1")
         lane.questions += questions
         try:
             yield Ticket(self, lane)

@@ -6,9 +6,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, field_validator, model_validator
 
-from oneletter.engines.http import root_url
+from oneletter.errors import InvalidRequest, UsageError
 from oneletter.files import expanded, read_document
-from oneletter.wire.errors import InvalidRequest, UsageError
+from oneletter.http import root_url
 from oneletter.wire.request import MAX_LEVELS, MAX_OPTIONS, MAX_QUESTIONS, validate
 
 VERSION = 1
@@ -23,11 +23,11 @@ _ONLY_FOR: dict[str, tuple[Kind, ...]] = {
 }
 
 
-class _Part(BaseModel):
+class _Entry(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
 
 
-class Backend(_Part):
+class Backend(_Entry):
     kind: Kind
     url: str
     model: str | None = Field(default=None, description="Its name on that server. Default: the first one listed.")
@@ -58,7 +58,7 @@ class Backend(_Part):
         return os.environ.get(self.key_env, "").strip() if self.key_env else None
 
 
-class _File(_Part):
+class _File(_Entry):
     version: Literal[1]
     models: dict[Annotated[str, StringConstraints(min_length=1)], Backend] = Field(min_length=1)
 
@@ -69,7 +69,7 @@ def load_backends(path: Path) -> dict[str, Backend]:
     if not isinstance(data, dict):
         raise UsageError(f"{path} is not a back ends file, which holds `version: {VERSION}` and `models:`")
     if isinstance(version := data.get("version"), int) and version > VERSION:
-        raise UsageError(f"{path} has format version {version} and this release reads {VERSION}; upgrade oneletter")
+        raise UsageError(f"{path} has format version {version} and this release reads {VERSION}", "upgrade oneletter")
     try:
         backends = validate(_File.model_validate, data).models
     except InvalidRequest as error:

@@ -5,8 +5,7 @@ from urllib.parse import urlencode
 
 from pydantic import BaseModel, ValidationError
 
-from oneletter.engines.http import Http, Response
-from oneletter.wire.errors import (
+from oneletter.errors import (
     EngineError,
     EngineRefused,
     InvalidRequest,
@@ -15,6 +14,7 @@ from oneletter.wire.errors import (
     SetupError,
     TooLarge,
 )
+from oneletter.http import Http, Response
 from oneletter.wire.reply import Card, Inspection, Reply
 from oneletter.wire.request import Request
 

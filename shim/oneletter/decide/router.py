@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import AsyncExitStack, contextmanager
 
 from oneletter.decide.decider import Decider
-from oneletter.wire.errors import InvalidRequest, OneletterError
+from oneletter.errors import InvalidRequest, OneletterError
 from oneletter.wire.reply import Card, Inspection, Reply
 from oneletter.wire.request import Request
 
@@ -43,9 +43,10 @@ class Named:
         except OneletterError as error:
             # Callers who waited for the same look at the server share one error.
             if not isinstance(error, InvalidRequest) and not error.message.startswith("back end "):
-                error.message = f"back end {self._name}: {error.message}"
+                error.cause = f"back end {self._name}: {error.cause}"
                 for setting, field in _IN_THE_FILE.items():
-                    error.message = error.message.replace(setting, field)
+                    error.cause = error.cause.replace(setting, field)
+                    error.fix = error.fix and error.fix.replace(setting, field)
             raise
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
+from oneletter.errors import UsageError
 from oneletter.tables.encoding import find_encoding, lines
 from oneletter.tables.read import open_table
 from oneletter.tables.table import KINDS, Hints, listed
-from oneletter.wire.errors import UsageError
 
 _PASSAGE_CHARACTERS = 1_000
 _MAX_PASSAGE_CHARACTERS = 100_000  # a tokenizer's working memory is many times its input
@@ -52,13 +52,13 @@ class Corpus:
             head = file.read(4096)
         # Text in UTF-16 has zero bytes too, but also a mark, or a zero at one of the first two places.
         if b"\0" in head and b"\0" not in head[:2] and not head.startswith((b"\xff\xfe", b"\xfe\xff")):
-            raise UsageError(f"{path} is not text; unpack it, or save it as UTF-8")
+            raise UsageError(f"{path} is not text", "unpack it, or save it as UTF-8")
         return _passages(lines(path, find_encoding(path, self._encoding)))
 
     def _cells(self, path: Path) -> Iterator[str]:
         table = open_table(path, Hints(encoding=self._encoding), expect=[self._column] if self._column else [])
         if self._column is None and len(table.columns) != 1:
-            raise UsageError(f"{path} has the columns {listed(table.columns)}; name the one to read with --column")
+            raise UsageError(f"{path} has the columns {listed(table.columns)}", "name the one to read with --column")
         index = 0 if self._column is None else table.index(self._column)
         # JSON can spell half of a surrogate pair, which no tokenizer takes.
         return (row.text(index).encode(errors="replace").decode() for row in table.rows())

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from oneletter.deploy import interrupts
-from oneletter.wire.errors import SetupError
+from oneletter.errors import SetupError
 
 RECIPE_LABEL = "oneletter.recipe"
 PLAN_LABEL = "oneletter.plan"
@@ -129,7 +129,7 @@ def image_vllm_version(image: str) -> str:
 
 def pull(image: str) -> None:
     if subprocess.run(["docker", "pull", image], stdin=subprocess.DEVNULL, stdout=sys.__stderr__).returncode:
-        raise SetupError(f"cannot pull {image}; check the network, or bring it with `docker load`")
+        raise SetupError(f"cannot pull {image}", "check the network, or bring it with `docker load`")
 
 
 def state(name: str) -> State | None:

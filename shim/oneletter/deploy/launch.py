@@ -17,9 +17,9 @@ from oneletter.deploy.doctor.finding import CheckFailed, Finding, require
 from oneletter.deploy.doctor.flags import check_flags
 from oneletter.deploy.machine import Machine
 from oneletter.deploy.plan import KEY_VARIABLE, Plan, Site, home
-from oneletter.engines.http import Http
+from oneletter.errors import EngineError, OneletterError, SetupError
+from oneletter.http import Http
 from oneletter.settings import reveal
-from oneletter.wire.errors import EngineError, OneletterError, SetupError
 
 _LOG_LINES = 25
 _REPORT_EVERY_S = 10
@@ -65,7 +65,7 @@ class Launcher:
                 return
             self._require([host.check_docker()])
             if is_running(plan):
-                raise SetupError(f"{plan.site.container} is running; stop it with `oneletter down {plan.site.name}`")
+                raise SetupError(f"{plan.site.container} is running", f"stop it with `oneletter down {plan.site.name}`")
             ready = self._prepare(plan)
             docker.remove(plan.site.container)  # a stopped one of ours, which holds the name
         if ready.linked:
@@ -172,9 +172,9 @@ def is_running(plan: Plan) -> bool:
     """Whether this very plan's container runs. Raises where another is in its way."""
     name, state = plan.site.container, docker.state(plan.site.container)
     if state and state.fingerprint is None:
-        raise SetupError(f"{name} is a container that oneletter did not start; remove it, or add --set name=OTHER")
+        raise SetupError(f"{name} is a container that oneletter did not start", "remove it, or add --set name=OTHER")
     if state and state.running and state.fingerprint != plan.fingerprint:
-        raise SetupError(f"{name} is running with other settings; stop it with `oneletter down {plan.site.name}`")
+        raise SetupError(f"{name} is running with other settings", f"stop it with `oneletter down {plan.site.name}`")
     return bool(state and state.running)
 
 
@@ -202,7 +202,7 @@ def _alone(site: Site) -> Iterator[None]:
     try:
         held = filelock.FileLock(site.folder / "lock").acquire(timeout=0)
     except filelock.Timeout:
-        raise SetupError(f"another `oneletter up {site.name}` is at work; wait for it") from None
+        raise SetupError(f"another `oneletter up {site.name}` is at work", "wait for it") from None
     with held:
         yield
 
@@ -213,7 +213,7 @@ def _await_shim(plan: Plan, shim: Background) -> None:
             return
         if not shim.process():
             raise SetupError(f"the shim did not start: {shim.last_line()}")
-    raise SetupError(f"the shim is not listening after {_SHIM_START_S} s; see {shim.log}")
+    raise SetupError(f"the shim is not listening after {_SHIM_START_S} s", f"see {shim.log}")
 
 
 async def _first_decision(plan: Plan) -> None:

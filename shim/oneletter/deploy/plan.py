@@ -15,9 +15,9 @@ from oneletter.deploy.machine import Machine
 from oneletter.deploy.memory import SPARK_TOTAL_GIB, safe_share
 from oneletter.deploy.recipe import Recipe, Weights
 from oneletter.deploy.weights import hub_cache
+from oneletter.errors import UsageError
 from oneletter.files import expanded
 from oneletter.settings import Settings, load_settings, spellings
-from oneletter.wire.errors import UsageError
 
 KEY_VARIABLE = "VLLM_API_KEY"
 _CONTAINER_PREFIX = "oneletter-"
@@ -194,7 +194,7 @@ def _shim_settings(recipe: Recipe) -> Settings:
         raise UsageError(f"shim.{min(ours)} is set for you; for more, run `oneletter serve` yourself")
     settings = load_settings(**given)
     if settings.port in (0, recipe.flags.port):
-        raise UsageError(f"the shim cannot listen on port {settings.port}; give another with --port")
+        raise UsageError(f"the shim cannot listen on port {settings.port}", "give another with --port")
     return settings
 
 

@@ -18,8 +18,8 @@ from pydantic import (
     ValidationError,
 )
 
+from oneletter.errors import UsageError
 from oneletter.files import expanded, read_document, shipped
-from oneletter.wire.errors import UsageError
 
 FORMAT_VERSION = 1
 COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -36,11 +36,11 @@ Flag = Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9-]*$")]
 Gib = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
-class _Part(BaseModel):
+class _RecipePart(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
 
 
-class Source(_Part):
+class Repository(_RecipePart):
     """A Hugging Face repository."""
 
     repo: str = Field(pattern=r"^(\w[\w.-]*/)?\w[\w.-]*$")
@@ -55,15 +55,15 @@ class Source(_Part):
         return f"{self.repo}@{self.revision}"
 
 
-class Weights(_Part):
-    sources: tuple[Source, ...] = ()
+class Weights(_RecipePart):
+    sources: tuple[Repository, ...] = ()
     folder: LocalPath | None = None
     files: tuple[str, ...] = ()
     ple_gib: Gib | None = None
     rename: bool = False
 
 
-class Needs(_Part):
+class Needs(_RecipePart):
     spark: bool = False
     architecture: Literal["amd64", "arm64"] | None = None
     driver: int | None = None
@@ -73,7 +73,7 @@ class Needs(_Part):
     not_gpus: tuple[str, ...] = ()
 
 
-class OnSpark(_Part):
+class OnSpark(_RecipePart):
     """What applies where the GPU and the host share one memory."""
 
     reserve_gib: Gib = 26
@@ -81,12 +81,12 @@ class OnSpark(_Part):
     env: dict[Variable, str] = {}
 
 
-class PleTable(_Part):
+class PleTable(_RecipePart):
     folder: LocalPath
     bytes: int
 
 
-class DraftVocab(_Part):
+class DraftVocab(_RecipePart):
     variable: Variable | None = None
     file: LocalPath | None = None
     pinned: bool = False
@@ -115,7 +115,7 @@ class KnownFlags(BaseModel):
     speculative_config: dict[str, JsonValue] = {}
 
 
-class Recipe(_Part):
+class Recipe(_RecipePart):
     """docs/deploy.md describes each setting."""
 
     version: Literal[1]
@@ -232,7 +232,7 @@ def _read(path: Path, depth: int = 0) -> Tree:
     if str(tree["version"]).isdecimal():
         tree["version"] = int(tree["version"])
     if isinstance(tree["version"], int) and tree["version"] > FORMAT_VERSION:
-        raise UsageError(f"{path} is a version {tree['version']} recipe; upgrade oneletter to read it")
+        raise UsageError(f"{path} is a version {tree['version']} recipe", "upgrade oneletter to read it")
     if depth > _MAX_DEPTH:
         raise UsageError(f"{path} extends itself")
     parent = tree.pop("extends", None)
@@ -336,9 +336,9 @@ def _validated(tree: Tree, name: str) -> Recipe:
 
 def _consistent(recipe: Recipe, name: str) -> Recipe:
     if not (recipe.weights.sources or recipe.weights.folder):
-        raise UsageError(f"{name} names no weights; give --model, or weights.sources")
+        raise UsageError(f"{name} names no weights", "give --model, or weights.sources")
     if taken := {"model", "revision", "served-model-name"} & set(recipe.args):
-        raise UsageError(f"{name}: args.{min(taken)} is set for you; use --model, or served_name")
+        raise UsageError(f"{name}: args.{min(taken)} is set for you", "use --model, or served_name")
     if recipe.draft_vocab_wanted and not (recipe.draft_vocab.variable and recipe.flags.speculative_config):
         raise UsageError(f"{name}: a draft vocabulary needs a Flash-Next recipe and --with mtp")
     return recipe

@@ -5,8 +5,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from oneletter.errors import SetupError
 from oneletter.files import read_document
-from oneletter.wire.errors import SetupError
 
 PREVIEW_TYPE = "qwen3_8_flash_next"
 CURRENT_TYPE = "qwen4_exp"
@@ -15,7 +15,7 @@ CURRENT_TYPE = "qwen4_exp"
 def read_config(checkpoint: Path) -> dict[str, Any]:
     config = read_document(checkpoint / "config.json")
     if not isinstance(config, dict):
-        raise SetupError(f"{checkpoint / 'config.json'} is not a model's config; download it again")
+        raise SetupError(f"{checkpoint / 'config.json'} is not a model's config", "download it again")
     return config
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 
 from oneletter.deploy.corpus import Corpus
+from oneletter.errors import UsageError
 from oneletter.files import read_document, replacing
-from oneletter.wire.errors import UsageError
 
 DEFAULT_SIZE = 48_000
 _HELD_OUT_ONE_IN = 10
@@ -30,7 +30,7 @@ class Tokens:
 
 
 @dataclass(frozen=True)
-class Report:
+class Coverage:
     size: int
     tokenizer_size: int
     required: int
@@ -66,7 +66,9 @@ def _find_tokenizer(name: str, revision: str | None) -> Path:
     if not path.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+(?<!\.json)", name):
         path = _download(name, revision)
     if not (path / "tokenizer.json").is_file():
-        raise UsageError(f"found no tokenizer.json at {name}; give that file, its folder or a Hugging Face repository")
+        raise UsageError(
+            f"found no tokenizer.json at {name}", "give that file, its folder or a Hugging Face repository"
+        )
     return path / "tokenizer.json"
 
 
@@ -87,7 +89,7 @@ def _added_in_config(path: Path) -> list[int]:
     try:
         return [int(number) for number in config.get("added_tokens_decoder", {})]
     except (AttributeError, TypeError, ValueError):
-        raise UsageError(f"{path} is not a tokenizer's config; download it again") from None
+        raise UsageError(f"{path} is not a tokenizer's config", "download it again") from None
 
 
 def build(
@@ -98,7 +100,7 @@ def build(
     size: int = DEFAULT_SIZE,
     held_out: Corpus | None = None,
     on_progress: Callable[[int], None] = lambda _: None,
-) -> Report:
+) -> Coverage:
     """Writes the vocabulary to `out`, and measures it on `held_out`, or else on a tenth of the corpus set aside."""
     _check(tokens, corpus, held_out, out, size)
     seen: Counter[int] = Counter()
@@ -110,7 +112,9 @@ def build(
     if held_out is not None and not (seen and unseen):
         raise UsageError(f"{'--held-out' if seen else 'the corpus'} holds no text")
     if not (seen and unseen):
-        raise UsageError("the corpus is too small to set a tenth aside; give more text, or other text with --held-out")
+        raise UsageError(
+            "the corpus is too small to set a tenth aside", "give more text, or other text with --held-out"
+        )
 
     # Ties, and tokens that the corpus lacks, go by id: a BPE tokenizer numbers its commonest tokens first.
     ranked = sorted(tokens.ids, key=lambda token: (token not in tokens.required, -seen[token], token))
@@ -127,7 +131,7 @@ def _check(tokens: Tokens, corpus: Corpus, held_out: Corpus | None, out: Path, s
     if shared := sorted(corpus.files.keys() & held_files):
         raise UsageError(f"{shared[0]} is in both the corpus and --held-out, which would inflate the coverage")
     if out.resolve() in {*corpus.files, *held_files, tokens.path.resolve()}:
-        raise UsageError(f"{out} is one of the inputs; give another --out")
+        raise UsageError(f"{out} is one of the inputs", "give another --out")
     if out.is_dir() or not out.parent.is_dir():
         raise UsageError(f"cannot write {out}; --out takes a file in a folder that exists")
 
@@ -158,12 +162,12 @@ def _batches(passages: Iterable[str]) -> Iterator[list[str]]:
     yield batch
 
 
-def _report(tokens: Tokens, ranked: list[int], size: int, seen: Counter[int], unseen: Counter[int]) -> Report:
+def _report(tokens: Tokens, ranked: list[int], size: int, seen: Counter[int], unseen: Counter[int]) -> Coverage:
     required, total = len(tokens.required), unseen.total()
     sizes = [each for each in (size // 4, size // 2, size, size * 2) if max(required, 1) <= each <= len(ranked)]
     coverage = {each: sum(unseen[token] for token in ranked[:each]) / total for each in sizes}
     from_corpus = sum(token in seen for token in ranked[required:size])
-    return Report(
+    return Coverage(
         size=size,
         tokenizer_size=len(ranked),
         required=required,

@@ -8,7 +8,7 @@ from contextlib import suppress
 from oneletter.deploy import docker
 from oneletter.deploy.memory import Memory, first_shortage, read_memory
 from oneletter.deploy.plan import Site
-from oneletter.wire.errors import SetupError
+from oneletter.errors import SetupError
 
 INTERVAL_S = 1.0
 _SAMPLES_PER_LOOK = 10
@@ -18,7 +18,7 @@ def watch(site: Site) -> None:
     """Return when the container ends by itself; raise if we had to stop it."""
     state = docker.state(site.container)
     if not (state and state.fingerprint):
-        raise SetupError(f"there is no container {site.container} of ours to watch; start it first")
+        raise SetupError(f"there is no container {site.container} of ours to watch", "start it first")
     if read_memory() is None:
         raise SetupError("the memory watch needs Linux's /proc/meminfo")
     if low := first_shortage(_samples(site)):

@@ -13,9 +13,9 @@ import huggingface_hub as hub
 from huggingface_hub import constants
 from huggingface_hub.errors import HfHubHTTPError
 
-from oneletter.deploy.recipe import Source, Weights
+from oneletter.deploy.recipe import Repository, Weights
+from oneletter.errors import SetupError
 from oneletter.files import expanded
-from oneletter.wire.errors import SetupError
 
 INDEX = "model.safetensors.index.json"
 _MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
@@ -24,7 +24,7 @@ _OTHER_FORMATS = ("*.gguf", "*.onnx", "*.onnx_data", "*.h5", "*.msgpack", "*.pth
 
 
 @dataclass(frozen=True)
-class Listing:
+class Snapshot:
     """The files of one revision that vLLM needs, with their sizes."""
 
     commit: str
@@ -126,7 +126,7 @@ def _explained(weights: Weights) -> Iterator[None]:
         raise Refused(cause, "run this again, as finished files are kept, or give --model FOLDER") from None
 
 
-def listing(weights: Weights) -> Listing:
+def listing(weights: Weights) -> Snapshot:
     """Ask the first source. A gated repository lists its files to anyone, so one of them is asked for too."""
     source = weights.sources[0]
     with _explained(weights):
@@ -135,10 +135,10 @@ def listing(weights: Weights) -> Listing:
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
     skipped = _OTHER_FORMATS + (("*.bin",) if any(name.endswith(".safetensors") for name in sizes) else ())
     wanted = {name: size for name, size in sizes.items() if not any(fnmatch(name, each) for each in skipped)}
-    return Listing(str(info.sha), wanted)
+    return Snapshot(str(info.sha), wanted)
 
 
-def missing(source: Source, files: Listing) -> dict[str, int]:
+def missing(source: Repository, files: Snapshot) -> dict[str, int]:
     """Shards come last, so that a copy whose shards are whole has its chat template too."""
     folder = snapshot(source.repo, files.commit)
     return {
@@ -158,7 +158,7 @@ def fetch(weights: Weights, say: Callable[[str], None]) -> Path:
         return whole
     folder = weights.folder or _download(weights, say)
     if found := gaps(folder, weights):
-        raise SetupError(f"{folder} is not a whole checkpoint: {found[0]}; delete or replace that file")
+        raise SetupError(f"{folder} is not a whole checkpoint: {found[0]}", "delete or replace that file")
     return folder
 
 

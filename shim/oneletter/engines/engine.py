@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from oneletter.wire.errors import SetupError
+from oneletter.errors import SetupError
 
 Tokens = tuple[int, ...]
 
@@ -101,10 +101,10 @@ class Engine(Protocol):
 
 def require_context(name: str, context: object, minimum: int, fix: str) -> int:
     if not isinstance(context, int) or isinstance(context, bool):
-        raise SetupError(f"{name} reports no context limit; {fix}")
+        raise SetupError(f"{name} reports no context limit", f"{fix}")
     if context < minimum:
         raise SetupError(
-            f"{name} has a context of {context} tokens, under SHIM_MIN_CONTEXT ({minimum}); {fix}, "
-            "or lower SHIM_MIN_CONTEXT"
+            f"{name} has a context of {context} tokens, under SHIM_MIN_CONTEXT ({minimum})",
+            f"{fix}, or lower SHIM_MIN_CONTEXT",
         )
     return context

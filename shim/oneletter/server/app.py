@@ -10,11 +10,12 @@ from starlette.routing import Match, Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from oneletter.decide.decider import Decider
-from oneletter.server import dialects, openapi, playground, routes
+from oneletter.errors import OneletterError
+from oneletter.server import openapi, playground, routes
+from oneletter.server.dialects import routes as dialects
 from oneletter.server.exchange import Call, Endpoint, Service, json_response
 from oneletter.server.metrics import Metrics
 from oneletter.settings import Settings
-from oneletter.wire.errors import OneletterError
 
 log = logging.getLogger("oneletter")
 
@@ -59,7 +60,7 @@ def create_app(settings: Settings, decider: Decider) -> ASGIApp:
 
 
 async def _watch(decider: Decider) -> None:
-    """Keep the model fitted between requests, and log each change in whether we can answer."""
+    """Keep the model prepared between requests, and log each change in whether we can answer."""
     said = ""
     while True:
         try:

@@ -15,8 +15,8 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import Request
 
+from oneletter.errors import InvalidRequest, OneletterError, TooLarge
 from oneletter.files import decode
-from oneletter.wire.errors import InvalidRequest, OneletterError, TooLarge
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -50,7 +50,7 @@ async def read_json(request: Request) -> Any:
 
 
 def _too_large() -> TooLarge:
-    return TooLarge(f"the body is over {MAX_BODY_BYTES >> 20} MiB once decompressed; split the request")
+    return TooLarge(f"the body is over {MAX_BODY_BYTES >> 20} MiB once decompressed", "split the request")
 
 
 def _malformed(message: str, kind: str = "json_invalid") -> InvalidRequest:
@@ -114,7 +114,7 @@ def parse_json(data: bytes) -> Any:
 def _check_structure(data: bytes) -> None:
     """Count and nest the brackets before anything is built from them."""
     marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_ONE_BRACKET, _NOT_STRUCTURE).replace(b'""', b"")
-    too_many = TooLarge(f"the body holds over {MAX_VALUES:,} JSON values; split the request")
+    too_many = TooLarge(f"the body holds over {MAX_VALUES:,} JSON values", "split the request")
     if marks.count(b'"') > 2 * MAX_VALUES:
         raise too_many
     outside_strings = b"".join(marks.split(b'"')[::2])

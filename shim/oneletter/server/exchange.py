@@ -17,12 +17,12 @@ from starlette.types import Receive, Scope, Send
 
 from oneletter.decide.admission import Timing, timing
 from oneletter.decide.decider import Decider
+from oneletter.errors import ContextOverflow, InvalidRequest, OneletterError
 from oneletter.server.body import read_json
 from oneletter.server.guard import check_caller
 from oneletter.server.metrics import Metrics
 from oneletter.server.record import record
 from oneletter.settings import Settings, reveal
-from oneletter.wire.errors import ContextOverflow, InvalidRequest, OneletterError
 from oneletter.wire.reply import Reply
 from oneletter.wire.request import Request
 

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 
-from oneletter.wire.errors import Forbidden, Unauthorized
+from oneletter.errors import Forbidden, Unauthorized
 
 
 def check_caller(headers: Headers, key: str | None) -> None:
@@ -15,7 +15,7 @@ def check_caller(headers: Headers, key: str | None) -> None:
         return
     scheme, _, given = headers.get("authorization", "").partition(" ")
     if scheme.lower() != "bearer":
-        raise Unauthorized("this server needs a key; send the header Authorization: Bearer KEY")
+        raise Unauthorized("this server needs a key", "send the header Authorization: Bearer KEY")
     if not hmac.compare_digest(given.strip().encode("latin-1"), key.encode()):
         raise Unauthorized("the key is not this server's (SHIM_API_KEY)")
 
@@ -30,8 +30,8 @@ def _check_origin(headers: Headers) -> None:
         return
     if origin is None or origin.partition("://")[2] != headers.get("host") or not _is_literal(origin):
         raise Forbidden(
-            "a page from another site may not use a server that has no key; "
-            "open it as localhost or by its IP address, or set SHIM_API_KEY"
+            "a page from another site may not use a server that has no key",
+            "open it as localhost or by its IP address, or set SHIM_API_KEY",
         )
 
 

@@ -12,14 +12,14 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from oneletter import __version__
+from oneletter.server.dialects.evaluation import EvaluateReply, EvaluateRequest
+from oneletter.server.dialects.openai import Decision, DecisionRequest, OpenAIFailure
+from oneletter.server.dialects.score import ScoreReply, ScoreRequest
 from oneletter.server.exchange import Call, Endpoint, json_response, typesafe_error
-from oneletter.wire.evaluation import EvaluateReply, EvaluateRequest
-from oneletter.wire.failure import Failure, Invalid, NotReady
-from oneletter.wire.listing import Listing
-from oneletter.wire.openai import Decision, DecisionRequest, OpenAIFailure
+from oneletter.server.failure import Failure, Invalid, NotReady
+from oneletter.server.listing import Listing
 from oneletter.wire.reply import Card, Inspection, Reply
 from oneletter.wire.request import Request
-from oneletter.wire.score import ScoreReply, ScoreRequest
 
 Json = dict[str, Any]
 Shape = type[BaseModel]

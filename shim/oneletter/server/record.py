@@ -5,7 +5,7 @@ import stat
 from datetime import UTC, datetime
 from pathlib import Path
 
-from oneletter.wire.errors import SetupError
+from oneletter.errors import SetupError
 from oneletter.wire.record import OPENING, Record
 from oneletter.wire.reply import Reply
 from oneletter.wire.request import Request
@@ -51,4 +51,4 @@ def _append(path: Path, line: bytes) -> None:
 
 
 def _unusable(path: Path, cause: str) -> SetupError:
-    return SetupError(f"cannot keep the decision log in {path} ({cause}); mend that, or choose another --record")
+    return SetupError(f"cannot keep the decision log in {path} ({cause})", "mend that, or choose another --record")

@@ -4,9 +4,9 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import Response
 from starlette.routing import Route
 
+from oneletter.errors import OneletterError
 from oneletter.server.exchange import Call, Endpoint, json_response
-from oneletter.wire.errors import OneletterError
-from oneletter.wire.listing import list_models
+from oneletter.server.listing import list_models
 from oneletter.wire.request import parse_request
 
 

@@ -19,12 +19,12 @@ from multiprocessing.context import SpawnProcess
 
 import uvicorn
 
-from oneletter.decide.assemble import open_decider
+from oneletter.decide.connect import open_decider
+from oneletter.errors import OneletterError, ProfileMismatch, SetupError, UsageError
 from oneletter.server.app import create_app
 from oneletter.server.metrics import SHARED_FOLDER_VARIABLE
 from oneletter.server.record import prepare_log
 from oneletter.settings import Settings
-from oneletter.wire.errors import OneletterError, ProfileMismatch, SetupError, UsageError
 
 _KEEP_ALIVE_S = 75  # the Python SDK holds idle connections for 30 s
 _YOUNG_OBJECTS = 20_000
@@ -36,9 +36,9 @@ _EXAMPLE = {
 
 def serve(settings: Settings) -> None:
     if not (settings.on_loopback or settings.api_key or settings.allow_open):
-        raise UsageError(f"anyone who can reach {settings.host} could use it; set SHIM_API_KEY, or pass --allow-open")
+        raise UsageError(f"anyone who can reach {settings.host} could use it", "set SHIM_API_KEY, or pass --allow-open")
     if settings.workers > 1 and not (settings.vllm or settings.backends):
-        raise UsageError("each worker would load its own copy of the embedded model; use --workers with --vllm")
+        raise UsageError("each worker would load its own copy of the embedded model", "use --workers with --vllm")
     if settings.record:
         prepare_log(settings.record)
     with _bind(settings.host, settings.port) as listener:  # first, so that a busy port is found before a long download
@@ -56,7 +56,7 @@ def _bind(host: str, port: int) -> socket.socket:
     except OSError as error:
         listener.close()
         raise UsageError(
-            f"cannot listen on {host}:{port} ({error.strerror}); choose another --port or --host"
+            f"cannot listen on {host}:{port} ({error.strerror})", "choose another --port or --host"
         ) from None
     return listener
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from oneletter.errors import UsageError
 from oneletter.tables.cells import as_text
 from oneletter.tables.encoding import MAX_LINE_CHARACTERS, lines
 from oneletter.tables.header import SAMPLE_ROWS, below_header, extent, filled, find_header, matches, not_empty
 from oneletter.tables.table import KINDS, Hints, Row, Table
-from oneletter.wire.errors import UsageError
 
 _DELIMITERS = ",;\t|"
 _SPOKEN = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|"}
@@ -20,7 +20,7 @@ _EXCEL_HINT = re.compile(r'"?sep=([^"\r\n])"?\s*', re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class _Reading:
+class _Split:
     """What the top of a file looks like when it is split on one delimiter."""
 
     delimiter: str
@@ -46,7 +46,7 @@ def open_delimited(path: Path, encoding: str, hints: Hints, expect: Sequence[str
     readings, errors = [], []
     for delimiter in given or sorted(_DELIMITERS, key=lambda each: each != likeliest):
         try:
-            readings.append(_reading(path, records(delimiter), delimiter, hints, expect))
+            readings.append(_split(path, records(delimiter), delimiter, hints, expect))
         except UsageError as error:
             errors.append(error)
     if not readings:
@@ -89,12 +89,12 @@ def _records(path: Path, encoding: str, delimiter: str, no_quotes: bool) -> Iter
             number = reader.line_num + 1
     except csv.Error:
         raise UsageError(
-            f"{path}:{number}: a cell opens with a quote that does not close at its end; repair it, "
-            "or give --no-quotes if quotes are ordinary text in this file"
+            f"{path}:{number}: a cell opens with a quote that does not close at its end",
+            "repair it, or give --no-quotes if quotes are ordinary text in this file",
         ) from None
 
 
-def _reading(path: Path, records: Iterator[Row], delimiter: str, hints: Hints, expect: Sequence[str]) -> _Reading:
+def _split(path: Path, records: Iterator[Row], delimiter: str, hints: Hints, expect: Sequence[str]) -> _Split:
     rows = not_empty(records)
     sample = list(islice(rows, 1))
     with suppress(UsageError):  # a fault further down is reported when that row is read, under the right delimiter
@@ -103,14 +103,14 @@ def _reading(path: Path, records: Iterator[Row], delimiter: str, hints: Hints, e
     width = len(header.cells)
     body = [row for row in sample if row.number >= header.number]
     regular = sum(1 if len(row.cells) == width else 0.6 * (extent(row) <= width) for row in body) / len(body)
-    return _Reading(delimiter, header, matches(header, expect), regular)
+    return _Split(delimiter, header, matches(header, expect), regular)
 
 
-def _best(path: Path, readings: list[_Reading]) -> _Reading:
+def _best(path: Path, readings: list[_Split]) -> _Split:
     best, *others = sorted(readings, key=lambda reading: reading.merit, reverse=True)
     if others and others[0].merit == best.merit and filled(best.header) > 1:
         raise UsageError(
-            f"{path} splits into columns on both {best.delimiter!r} and {others[0].delimiter!r}; "
-            "choose one with --delimiter"
+            f"{path} splits into columns on both {best.delimiter!r} and {others[0].delimiter!r}",
+            "choose one with --delimiter",
         )
     return best

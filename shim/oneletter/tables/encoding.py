@@ -7,8 +7,8 @@ from pathlib import Path
 
 import charset_normalizer
 
+from oneletter.errors import UsageError
 from oneletter.files import Utf8Tally
-from oneletter.wire.errors import UsageError
 
 MAX_LINE_CHARACTERS = 16 << 20
 _CHUNK = 1 << 20
@@ -41,8 +41,8 @@ def find_encoding(path: Path, given: str | None) -> str:
         elif best := charset_normalizer.from_bytes(next(_chunks(path))).best():
             guess = best.encoding
     raise UsageError(
-        f"{path}:{line}: not valid {encoding or 'UTF-8'}; repair that line, or name the file's "
-        f"encoding with --encoding{f' (perhaps {guess})' if guess else ''}"
+        f"{path}:{line}: not valid {encoding or 'UTF-8'}",
+        f"repair that line, or name the file's encoding with --encoding{f' (perhaps {guess})' if guess else ''}",
     )
 
 

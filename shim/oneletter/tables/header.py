@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 
+from oneletter.errors import UsageError
 from oneletter.tables.cells import as_text, fold, is_empty
 from oneletter.tables.table import Row
-from oneletter.wire.errors import UsageError
 
 SAMPLE_ROWS = 200
 _MAX_TITLE_ROWS = 30
@@ -39,7 +39,7 @@ def find_header(path: Path, sample: Sequence[Row], expect: Sequence[str], given:
         raise UsageError(f"{path} is empty" if given is None else f"{path} has no row {given}; check --header-row")
     if given is not None:
         if sample[0].number != given:
-            raise UsageError(f"{path}:{given}: that row is empty; check --header-row")
+            raise UsageError(f"{path}:{given}: that row is empty", "check --header-row")
         return sample[0]
     named = max(sample[:_MAX_TITLE_ROWS], key=lambda row: matches(row, expect))
     if matches(named, expect) and named is sample[0] and filled(named) > 1:
@@ -53,8 +53,8 @@ def find_header(path: Path, sample: Sequence[Row], expect: Sequence[str], given:
     if len(candidates) > 1 and not matches(best, expect):
         row, below = candidates[:2]
         raise UsageError(
-            f"{path}: row {row.number} could be the header or a title above it; "
-            f"give --header-row {row.number} or --header-row {below.number}"
+            f"{path}: row {row.number} could be the header or a title above it",
+            f"give --header-row {row.number} or --header-row {below.number}",
         )
     return best
 
@@ -115,6 +115,6 @@ def below_header(path: Path, rows: Iterable[Row], header_row: int, width: int, a
         if len(row.cells) == width:
             yield row
         elif extent(row) > width:
-            raise UsageError(f"{path}:{row.number}: {extent(row)} cells under a header of {width}; {advice}")
+            raise UsageError(f"{path}:{row.number}: {extent(row)} cells under a header of {width}", f"{advice}")
         else:
             yield Row(row.number, [*row.cells[:width], *[None] * (width - len(row.cells))])

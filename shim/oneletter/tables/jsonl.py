@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from oneletter.errors import UsageError
 from oneletter.tables.cells import Spelled
 from oneletter.tables.encoding import lines
 from oneletter.tables.table import Row, Table
-from oneletter.wire.errors import UsageError
 
 MAX_COLUMNS = 16_384
 _MAX_DEPTH = 100

@@ -4,9 +4,9 @@ import re
 import unicodedata
 from collections.abc import Callable, Mapping
 
+from oneletter.errors import UsageError
 from oneletter.tables.cells import as_text, fold, unguard
 from oneletter.tables.table import Row, Table, listed
-from oneletter.wire.errors import UsageError
 from oneletter.wire.request import Question, Score
 
 _SIDES = {"yes": ("y", "true", "t", "1"), "no": ("n", "false", "f", "0")}
@@ -106,4 +106,4 @@ class Labels:
             allowed = f"one of {listed(list(names.values()))}, since this scale has numbers of its own"
         elif isinstance(question, Score):
             allowed = f"a level from 0 to {len(question.criteria) - 1}, or its description"
-        return UsageError(f"{self._table.where(row)}: {listed([text])} is not a label for {name!r}; use {allowed}")
+        return UsageError(f"{self._table.where(row)}: {listed([text])} is not a label for {name!r}", f"use {allowed}")

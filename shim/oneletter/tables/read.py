@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from oneletter.errors import UsageError
 from oneletter.tables.delimited import open_delimited
 from oneletter.tables.encoding import find_encoding, lines
 from oneletter.tables.jsonl import open_jsonl
 from oneletter.tables.table import KINDS, Hints, Table
-from oneletter.wire.errors import UsageError
 
 _NO_HINTS = Hints()
 _OTHER_FORMATS = {
@@ -39,11 +39,11 @@ def _open(path: Path, hints: Hints, expect: Sequence[str]) -> Table:
         return open_xlsx(path, hints, expect)
     for mark, what in _OTHER_FORMATS.items():
         if head.startswith(mark):
-            raise UsageError(f"{path} is {what}; save it as CSV, TSV, xlsx or JSON Lines")
+            raise UsageError(f"{path} is {what}", "save it as CSV, TSV, xlsx or JSON Lines")
     encoding = find_encoding(path, hints.encoding)
     first = next((line.strip() for line in lines(path, encoding) if line.strip()), "")
     if "\0" in first:
-        raise UsageError(f"{path} is not text; save it as CSV, TSV, xlsx or JSON Lines, or give --encoding")
+        raise UsageError(f"{path} is not text", "save it as CSV, TSV, xlsx or JSON Lines, or give --encoding")
     suffix = path.suffix.lower()
     if KINDS.get(suffix) == "jsonl" or suffix == ".json" or (suffix not in KINDS and first.startswith("{")):
         return open_jsonl(path, encoding)

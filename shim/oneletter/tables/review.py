@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable
 
+from oneletter.errors import UsageError
 from oneletter.tables.cells import fold
 from oneletter.tables.table import Table
-from oneletter.wire.errors import UsageError
 
 VERSION = 1
 MARKER = f"oneletter_review_v{VERSION}"
@@ -17,7 +17,7 @@ def is_review(table: Table) -> bool:
     """Whether the rows were picked for being unsure. They are no fair sample, so they must never feed a certificate."""
     versions = [int(found[1]) for column in table.columns if (found := _ANY_MARKER.fullmatch(fold(column)))]
     if max(versions, default=0) > VERSION:
-        raise UsageError(f"{table.path} is a review file from a newer oneletter; upgrade to read it")
+        raise UsageError(f"{table.path} is a review file from a newer oneletter", "upgrade to read it")
     return bool(versions)
 
 

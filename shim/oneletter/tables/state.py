@@ -4,10 +4,10 @@ import json
 import unicodedata
 from collections.abc import Iterable, Sequence
 
+from oneletter.errors import UsageError
 from oneletter.tables.cells import Cell, as_text, fold, is_empty, unguard
 from oneletter.tables.review import is_review, review_columns
 from oneletter.tables.table import Row, Table
-from oneletter.wire.errors import UsageError
 from oneletter.wire.request import Text
 
 
@@ -54,7 +54,7 @@ def check_labelled(state: Text, where: str) -> None:
         as_text(state).encode()
     except UnicodeError:
         raise UsageError(
-            f"{where}: half of a surrogate pair, which is not text; repair the row, or delete it"
+            f"{where}: half of a surrogate pair, which is not text", "repair the row, or delete it"
         ) from None
 
 
@@ -68,5 +68,5 @@ def _whole_row(table: Table, left_out: set[str]) -> dict[str, int]:
                 key = f"{key} (column {index + 1})"
             fields[key] = index
     if not fields:
-        raise UsageError(f"{table.path} has only labels; add a column with the text to decide on")
+        raise UsageError(f"{table.path} has only labels", "add a column with the text to decide on")
     return fields

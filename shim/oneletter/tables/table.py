@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from oneletter.errors import UsageError
 from oneletter.tables.cells import Cell, as_text, fold
-from oneletter.wire.errors import UsageError
 
 Kind = Literal["csv", "tsv", "xlsx", "jsonl"]
 KINDS: dict[str, Kind] = {
@@ -61,7 +61,7 @@ class Table:
         found = found or [index for index, column in enumerate(self.columns) if fold(column) == fold(name)]
         if len(found) > 1:
             raise UsageError(
-                f"{self.path}: columns {found[0] + 1} and {found[1] + 1} are both named {name!r}; rename one"
+                f"{self.path}: columns {found[0] + 1} and {found[1] + 1} are both named {name!r}", "rename one"
             )
         return found[0] if found else None
 

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from oneletter.errors import UsageError
 from oneletter.files import replacing
 from oneletter.tables.cells import Cell, as_json, as_text, guard
 from oneletter.tables.table import KINDS, Kind, Row, Table
-from oneletter.wire.errors import UsageError
 
 Extended = tuple[Row, Sequence[Cell]]
 """A row of the source, and the cells to put after it."""
@@ -16,7 +16,7 @@ Extended = tuple[Row, Sequence[Cell]]
 
 def kind_to_write(path: Path) -> Kind:
     if path.suffix.lower() not in KINDS:
-        raise UsageError(f"cannot tell what kind of table {path} is to be; end it in .csv, .tsv, .xlsx or .jsonl")
+        raise UsageError(f"cannot tell what kind of table {path} is to be", "end it in .csv, .tsv, .xlsx or .jsonl")
     return KINDS[path.suffix.lower()]
 
 
@@ -81,7 +81,7 @@ def _members(keys: Sequence[str], cells: Sequence[Cell]) -> str:
 def check_fits_workbook(table: Table, row: Row, position: int, added: int) -> None:
     """Refuse what Excel would cut off. `position` counts the rows of data from 1."""
     if position >= 1_048_576 or len(row.cells) + added > 16_384:
-        raise UsageError(f"{table.path} is over a sheet's 1,048,576 rows or 16,384 columns; write CSV or JSON Lines")
+        raise UsageError(f"{table.path} is over a sheet's 1,048,576 rows or 16,384 columns", "write CSV or JSON Lines")
     for text in map(as_text, row.cells):
         if len(text) > 16_383 and len(text.encode("utf-16-le", "surrogatepass")) > 2 * 32_767:
-            raise UsageError(f"{table.where(row)}: a cell is over Excel's 32,767 characters; write CSV or JSON Lines")
+            raise UsageError(f"{table.where(row)}: a cell is over Excel's 32,767 characters", "write CSV or JSON Lines")

@@ -11,10 +11,10 @@ from zipfile import ZipFile
 
 import openpyxl
 
+from oneletter.errors import UsageError
 from oneletter.tables.cells import Cell, Formatted, as_text, fold
 from oneletter.tables.header import SAMPLE_ROWS, below_header, extent, find_header, matches, not_empty
 from oneletter.tables.table import Hints, Row, Table, listed
-from oneletter.wire.errors import UsageError
 
 _MAX_UNPACKED_BYTES = 2 << 30
 # How Excel spells the characters that XML cannot carry, and the underscore. openpyxl leaves them as they are.
@@ -43,13 +43,13 @@ def _choose_sheet(path: Path, samples: dict[str, list[Row]], given: str | None, 
         for name in samples:
             if fold(name) == fold(given):
                 return name
-        raise UsageError(f"{path} has no sheet {given!r}; give --sheet one of {listed(list(samples))}")
+        raise UsageError(f"{path} has no sheet {given!r}", f"give --sheet one of {listed(list(samples))}")
     named = {name: max(matches(row, expect) for row in sample) for name, sample in samples.items() if sample}
     if not named:
         raise UsageError(f"{path} is empty")
     likeliest = [name for name in named if named[name] == max(named.values())]
     if len(likeliest) > 1:
-        raise UsageError(f"{path} has a table on several sheets; give --sheet one of {listed(likeliest)}")
+        raise UsageError(f"{path} has a table on several sheets", f"give --sheet one of {listed(likeliest)}")
     return likeliest[0]
 
 
@@ -60,14 +60,14 @@ def _workbook(path: Path, *, formulas: bool) -> Iterator[Any]:
     with path.open("rb") as file:
         try:
             if sum(part.file_size for part in ZipFile(file).infolist()) > _MAX_UNPACKED_BYTES:
-                raise UsageError(f"{path} unpacks to over {_MAX_UNPACKED_BYTES >> 30} GiB; save it as CSV")
+                raise UsageError(f"{path} unpacks to over {_MAX_UNPACKED_BYTES >> 30} GiB", "save it as CSV")
             with closing(openpyxl.load_workbook(file, read_only=True, data_only=not formulas)) as book:
                 yield book
         except UsageError:
             raise
         except Exception as error:  # damage surfaces as whatever the zip or XML parser happens to raise
             raise UsageError(
-                f"{path} is damaged or not an Excel workbook ({type(error).__name__}); save it again as .xlsx or CSV"
+                f"{path} is damaged or not an Excel workbook ({type(error).__name__})", "save it again as .xlsx or CSV"
             ) from None
 
 

@@ -10,14 +10,14 @@ Gate = Literal["act", "confirm", "escalate"]
 Step = Literal["options-first", "read", "reread", "reason"]
 
 
-class _Model(BaseModel):
+class _Sent(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     def to_json(self) -> bytes:
         return self.model_dump_json(exclude_none=True).encode()
 
 
-class Bound(_Model):
+class Bound(_Sent):
     """With `confidence`, at most `max_error` of the answers gated `act` are wrong, as shown on `rows` rows."""
 
     max_error: float
@@ -25,7 +25,7 @@ class Bound(_Model):
     rows: int
 
 
-class Extras(_Model):
+class Extras(_Sent):
     """Our additions to an answer. Those that do not apply are left out."""
 
     x_label_mass: float | None = Field(default=None, description="The probability that fell on the option letters.")
@@ -42,7 +42,7 @@ class Extras(_Model):
     x_bound: Bound | None = None
 
 
-class _Noul(_Model):
+class _NoulCore(_Sent):
     type: Literal["noul"] = "noul"
     noul: Probability
 
@@ -51,14 +51,14 @@ class _Noul(_Model):
         return {"yes": self.noul, "no": 1 - self.noul}
 
 
-class _Choice(_Model):
+class _ChoiceCore(_Sent):
     type: Literal["choice"] = "choice"
     choice: str
     confidence: Probability
     probabilities: dict[str, Probability]
 
 
-class _Score(_Model):
+class _ScoreCore(_Sent):
     type: Literal["score"] = "score"
     score: float
     confidence: Probability
@@ -69,22 +69,22 @@ class _Score(_Model):
 # In this order of bases, TypeSafe's fields come first in the JSON.
 
 
-class NoulAnswer(Extras, _Noul):
+class NoulAnswer(Extras, _NoulCore):
     """`noul` is the probability of yes."""
 
 
-class ChoiceAnswer(Extras, _Choice):
+class ChoiceAnswer(Extras, _ChoiceCore):
     """`choice` is the most probable option."""
 
 
-class ScoreAnswer(Extras, _Score):
+class ScoreAnswer(Extras, _ScoreCore):
     """`score` is the expected level, counted from 0."""
 
 
 Answer = Annotated[NoulAnswer | ChoiceAnswer | ScoreAnswer, Field(discriminator="type")]
 
 
-class Usage(_Model):
+class Usage(_Sent):
     """Token counts, in TypeSafe's spelling and OpenAI's. A state shared by several questions counts once."""
 
     input_tokens: int = 0
@@ -113,14 +113,14 @@ class Usage(_Model):
         return Usage(**{name: (a or 0) + (b or 0) for name, (a, b) in pairs.items() if (a, b) != (None, None)})
 
 
-class Reply(_Model):
+class Reply(_Sent):
     model: str
     answers: dict[str, Answer]
     usage: Usage = Usage()
     x_fingerprint: str | None = None
 
 
-class Limits(_Model):
+class Limits(_Sent):
     context_tokens: int | None = Field(default=None, description="A prompt and its one answer token must fit in this.")
     questions: int
     options: int
@@ -128,7 +128,7 @@ class Limits(_Model):
     images: int = 0
 
 
-class Card(_Model):
+class Card(_Sent):
     """A model that is ready to answer: the body of GET /health."""
 
     ready: Literal[True] = True
@@ -144,14 +144,14 @@ class Card(_Model):
     other_models: list[str] = Field(default=[], description="Further names that this server routes by.")
 
 
-class InspectedQuestion(_Model):
+class InspectedQuestion(_Sent):
     tokens: int
     fits: bool
     prompt: str | None = None
     labels: dict[str, str] = Field(default={}, description="Each outcome's letter.")
 
 
-class Inspection(_Model):
+class Inspection(_Sent):
     """The body of POST /inspect."""
 
     model: str

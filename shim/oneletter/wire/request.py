@@ -16,7 +16,7 @@ from pydantic import (
 )
 from pydantic_core import CoreSchema, ErrorDetails, PydanticKnownError, core_schema
 
-from oneletter.wire.errors import InvalidRequest, Problem
+from oneletter.errors import InvalidRequest, Problem
 
 MAX_QUESTIONS = 1000
 MAX_OPTIONS = 255

@@ -4,7 +4,7 @@ import pytest
 
 from oneletter.cli import main
 from oneletter.deploy.overlay import manifest
-from oneletter.wire.errors import UsageError
+from oneletter.errors import UsageError
 from tests.deploy.overlay import toys
 
 

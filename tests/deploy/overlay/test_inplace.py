@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from oneletter.deploy import overlay
-from oneletter.wire.errors import SetupError, UsageError
+from oneletter.errors import SetupError, UsageError
 from tests.deploy.overlay.toys import PATCHED, STOCK, read_tree, write_tree
 
 FIRST, LAST = STOCK

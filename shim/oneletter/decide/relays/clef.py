@@ -9,16 +9,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from oneletter.decide.backends import Backend
-from oneletter.decide.profile import digest
+from oneletter.decide.gates.profile import digest
+from oneletter.decide.readout.tokenizer import PlainTokenizer
 from oneletter.decide.relays.link import Link, broken
 from oneletter.decide.relays.peer import Relayed, Served, find_listed
 from oneletter.decide.relays.systemone import Spelled, exchange, spell
 from oneletter.decide.relays.text import plain
-from oneletter.decide.tokenizer import PlainTokenizer
 from oneletter.engines.engine import ModelInfo
 from oneletter.engines.vllm.model import VllmModel
+from oneletter.errors import ContextOverflow, SetupError
 from oneletter.settings import Settings
-from oneletter.wire.errors import ContextOverflow, SetupError
 from oneletter.wire.reply import Limits, Usage
 from oneletter.wire.request import Question, Text
 
@@ -44,7 +44,7 @@ class Clef:
     async def identify(self) -> Served:
         listed = await find_listed(self.link, self._backend.model)
         if listed.name is None or listed.context is None:
-            raise SetupError(f"{self.link.http.url} is not a vLLM; check its url, or set its kind to systemone")
+            raise SetupError(f"{self.link.http.url} is not a vLLM", "check its url, or set its kind to systemone")
         context = min(listed.context, CONTEXT)
         limits = Limits(context_tokens=context, questions=_MAX_QUESTIONS, options=_MAX_OUTCOMES, levels=10)
         identity = {"name": listed.name, "root": listed.root, "stated": self._backend.revision}

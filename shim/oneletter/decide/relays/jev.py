@@ -7,9 +7,9 @@ from oneletter.decide.backends import Backend
 from oneletter.decide.relays.link import Link, broken
 from oneletter.decide.relays.peer import Counts, Relayed, Served, Shape, distribution, find_listed
 from oneletter.decide.relays.text import CONTROL, plain
-from oneletter.readout.prompt import lettered, option_texts, question_text
+from oneletter.errors import SetupError
+from oneletter.letters.wording import lettered, option_texts, question_text
 from oneletter.settings import Settings
-from oneletter.wire.errors import SetupError
 from oneletter.wire.reply import Limits, Usage
 from oneletter.wire.request import MAX_OPTIONS, Choice, Noul, Probability, Question, Score, Text
 
@@ -19,7 +19,7 @@ _MARKS = re.compile(rf"{CONTROL.pattern}|\[(?:kind|state|question|options|decisi
 _TELLING = ("model", "protocol", "temperatures", "defaults")
 
 
-class _Reply(Shape):
+class _Decided(Shape):
     options: list[str]
     probabilities: list[Probability]
     usage: Counts | None = None
@@ -33,7 +33,7 @@ class Jev:
     async def identify(self) -> Served:
         info = await self.link.look("/v1/decide/info")
         if info is None:
-            raise SetupError(f"{self.link.http.url} has no /v1/decide/info; check its url and its kind")
+            raise SetupError(f"{self.link.http.url} has no /v1/decide/info", "check its url and its kind")
         listed = await find_listed(self.link, self._backend.model)
         most = stated if isinstance(stated := info.get("max_options"), int) else MAX_OPTIONS
         limits = Limits(context_tokens=listed.context, questions=1, options=min(most, MAX_OPTIONS), levels=_LEVELS)
@@ -58,7 +58,7 @@ class Jev:
         else:
             outcomes = list(question.outcomes)
             asked += "\n" + lettered(outcomes, options)
-        reply = await self.link.ask("/v1/decide", body | {"question": plain(asked, _MARKS)}, _Reply)
+        reply = await self.link.ask("/v1/decide", body | {"question": plain(asked, _MARKS)}, _Decided)
         if reply.options != outcomes or len(reply.probabilities) != len(outcomes):
             raise broken("its probabilities are not those of the options that were asked")
         probabilities = distribution(reply.probabilities[::-1] if isinstance(question, Noul) else reply.probabilities)

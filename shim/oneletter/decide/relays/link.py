@@ -7,8 +7,7 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 from oneletter.decide.backends import Backend
-from oneletter.engines.http import Http, Response
-from oneletter.wire.errors import (
+from oneletter.errors import (
     ContextOverflow,
     EngineError,
     EngineRefused,
@@ -17,6 +16,7 @@ from oneletter.wire.errors import (
     OneletterError,
     SetupError,
 )
+from oneletter.http import Http, Response
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -67,12 +67,12 @@ class Link:
             case 401 | 403 | 429 | 529:
                 busy = status in (429, 529)
                 fix = "try again later" if busy else "check its key_env; your own key is not at fault"
-                message = f"{url} refused the request with {status}; {fix}"
-                return EngineRefused(429 if busy else status, message, retry_after=response.headers.get("Retry-After"))
+                cause, wait = f"{url} refused the request with {status}", response.headers.get("Retry-After")
+                return EngineRefused(429 if busy else status, cause, fix, retry_after=wait)
             case 404 | 405 | 501:
-                return SetupError(f"{url} answered {status} to {path}; check its url, kind and model")
+                return SetupError(f"{url} answered {status} to {path}", "check its url, kind and model")
             case 503:
-                return SetupError(f"{url} is not ready; wait for it to load")
+                return SetupError(f"{url} is not ready", "wait for it to load")
         return EngineError(f"{url} answered {status}; its log has the cause")
 
 

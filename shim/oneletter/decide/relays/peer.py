@@ -8,7 +8,7 @@ from typing import Protocol
 from pydantic import BaseModel, ConfigDict, NonNegativeInt
 
 from oneletter.decide.relays.link import Link, broken
-from oneletter.wire.errors import SetupError
+from oneletter.errors import SetupError
 from oneletter.wire.reply import Limits, Usage
 from oneletter.wire.request import Probability, Question, Text
 
@@ -93,5 +93,5 @@ async def find_listed(link: Link, wanted: str | None) -> Listed:
             return each
     if any(each.context for each in listed):  # other servers answer to names that they do not list
         names = ", ".join(str(each.name) for each in listed)
-        raise SetupError(f"{link.http.url} does not serve {wanted}; set its model to one that it does ({names})")
+        raise SetupError(f"{link.http.url} does not serve {wanted}", f"set its model to one that it does ({names})")
     return Listed(wanted)

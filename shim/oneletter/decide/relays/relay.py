@@ -3,13 +3,13 @@
 import time
 from functools import partial
 
+from oneletter.concurrency import Shared, all_of
 from oneletter.decide.admission import Admission, Ticket
-from oneletter.decide.profile import digest
+from oneletter.decide.gates.profile import digest
 from oneletter.decide.relays.peer import Peer, Relayed, Served
-from oneletter.readout.answers import build_answer
+from oneletter.errors import InvalidRequest, OneletterError
+from oneletter.letters.answers import build_answer
 from oneletter.settings import Settings
-from oneletter.tasks import Shared, all_of
-from oneletter.wire.errors import InvalidRequest, OneletterError
 from oneletter.wire.reply import Card, Extras, Inspection, Limits, Reply, Usage
 from oneletter.wire.request import MAX_QUESTIONS, Request, Score
 

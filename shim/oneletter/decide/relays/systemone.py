@@ -7,9 +7,9 @@ from oneletter.decide.backends import Backend
 from oneletter.decide.relays.link import Link, broken
 from oneletter.decide.relays.peer import ROUNDING, Counts, Relayed, Served, Shape, distribution, find_listed
 from oneletter.decide.relays.text import plain
-from oneletter.readout.prompt import question_text
+from oneletter.errors import InvalidRequest, SetupError
+from oneletter.letters.wording import question_text
 from oneletter.settings import Settings
-from oneletter.wire.errors import InvalidRequest, SetupError
 from oneletter.wire.reply import Limits, Usage
 from oneletter.wire.request import Choice, Noul, Probability, Question, Text
 
@@ -17,7 +17,7 @@ from oneletter.wire.request import Choice, Noul, Probability, Question, Text
 _TELLING = ("model", "revision", "backend", "temperature", "fingerprint", "settings")
 
 
-class _Answer(Shape):
+class _TheirAnswer(Shape):
     type: str | None = None
     noul: Probability | None = None
     choice: str | None = None
@@ -25,8 +25,8 @@ class _Answer(Shape):
     x_label_mass: Probability | None = None
 
 
-class _Reply(Shape):
-    answers: dict[str, _Answer]
+class _TheirReply(Shape):
+    answers: dict[str, _TheirAnswer]
     usage: Counts | None = None
     diagnostics: object = None
 
@@ -43,12 +43,12 @@ class SystemOne:
         health = await self.link.look(f"/health{query}") or {}
         told = {name: value for name in _TELLING if (value := health.get(name)) is not None}
         if health.get("ready") is False:
-            raise SetupError(f"{url} is not ready; wait for it to load")
+            raise SetupError(f"{url} is not ready", "wait for it to load")
         if (name := listed.name or told.get("model")) is None:
-            raise SetupError(f"{url} does not say what it serves; check its url, or state its model")
+            raise SetupError(f"{url} does not say what it serves", "check its url, or state its model")
         is_clef = "clef" in f"{name} {listed.root} {told.get('backend')}".lower()
         if is_clef and listed.context:
-            raise SetupError(f"{url} is a vLLM with Clef, which cuts long states silently; set its kind to clef")
+            raise SetupError(f"{url} is a vLLM with Clef, which cuts long states silently", "set its kind to clef")
         limits = Limits(
             context_tokens=listed.context,
             questions=backend.max_questions,
@@ -88,14 +88,14 @@ def _spell(question: Question) -> dict[str, object]:
 
 
 async def exchange(link: Link, served: Served, state: str, questions: Spelled) -> tuple[list[Relayed], Usage]:
-    reply = await link.ask("/v1/systemone", {"model": served.name, "state": state, "questions": questions}, _Reply)
+    reply = await link.ask("/v1/systemone", {"model": served.name, "state": state, "questions": questions}, _TheirReply)
     if reply.answers.keys() != questions.keys():
         raise broken("it does not answer exactly the questions that were asked")
     relayed = [Relayed(_read(each, reply.answers[name]), _mass(reply, name)) for name, each in questions.items()]
     return relayed, (reply.usage or Counts()).usage()
 
 
-def _read(question: dict[str, object], answer: _Answer) -> list[float]:
+def _read(question: dict[str, object], answer: _TheirAnswer) -> list[float]:
     if answer.type not in (None, question["type"]):
         raise broken("an answer is not of its question's type")
     if question["type"] == "noul":
@@ -112,7 +112,7 @@ def _read(question: dict[str, object], answer: _Answer) -> list[float]:
     return distribution([named[outcome] for outcome in outcomes])
 
 
-def _mass(reply: _Reply, name: str) -> float | None:
+def _mass(reply: _TheirReply, name: str) -> float | None:
     """As oneletter or vLLM reports it."""
     mass = reply.answers[name].x_label_mass
     if isinstance(reply.diagnostics, dict) and isinstance(told := reply.diagnostics.get(name), dict):

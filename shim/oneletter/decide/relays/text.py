@@ -2,8 +2,8 @@
 
 import re
 
-from oneletter.readout.control import break_up
-from oneletter.readout.prompt import as_text
+from oneletter.letters.control import break_up
+from oneletter.letters.wording import as_text
 from oneletter.wire.request import Text
 
 # Such a server tokenises whatever it is sent, and need not offer its tokenizer, so these go by the families' spellings.

@@ -10,7 +10,7 @@ from oneletter.deploy.doctor.host import gpu_memory
 from oneletter.deploy.machine import Machine
 from oneletter.deploy.plan import Plan
 from oneletter.deploy.recipe import PleTable, Recipe, Weights
-from oneletter.wire.errors import OneletterError
+from oneletter.errors import OneletterError
 
 _SPARE_DISK_GIB = 1
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from oneletter.wire.errors import SetupError, UsageError
+from oneletter.errors import SetupError, UsageError
 
 Status = Literal["ok", "warn", "fail", "skip"]
 Check = Literal[

@@ -10,7 +10,7 @@ from oneletter.deploy.doctor.finding import Finding, judged
 from oneletter.deploy.doctor.flags import table_is_on_disk
 from oneletter.deploy.machine import Gpu, Machine, port_is_free
 from oneletter.deploy.plan import Plan
-from oneletter.wire.errors import SetupError
+from oneletter.errors import SetupError
 
 _HOST_GIB_BESIDE_TABLE = 24  # with a pinned table rounded up to 36, this passes a host sold as 64 GB
 _SPARK_IDLE_GIB = 9

@@ -10,20 +10,20 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from oneletter.decide.assemble import open_decider
+from oneletter.decide.connect import open_decider
 from oneletter.decide.decider import Decider
-from oneletter.decide.readout import Readout
-from oneletter.decide.tokenizer import PlainTokenizer
+from oneletter.decide.readout.readout import Readout
+from oneletter.decide.readout.tokenizer import PlainTokenizer
 from oneletter.deploy.doctor.finding import Finding, judged
 from oneletter.deploy.doctor.flags import is_loopback
 from oneletter.deploy.plan import KEY_VARIABLE, Plan, write_backends
 from oneletter.deploy.recipe import Recipe
 from oneletter.engines.engine import Model
-from oneletter.engines.http import Http, root_url
 from oneletter.engines.vllm.engine import VllmEngine
-from oneletter.readout.frame import SLOT, find_frame
+from oneletter.errors import OneletterError
+from oneletter.http import Http, root_url
+from oneletter.letters.frame import SLOT, find_frame
 from oneletter.settings import Settings, load_settings
-from oneletter.wire.errors import OneletterError
 from oneletter.wire.reply import Answer
 from oneletter.wire.request import Noul, Options, Request
 

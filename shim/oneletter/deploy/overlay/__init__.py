@@ -1,7 +1,7 @@
 """Overlays: pinned replacements for a few of vLLM's files, mounted over an image or laid over an installation."""
 
 from oneletter.deploy.overlay.folder import (
-    Mount,
+    PatchMount,
     build,
     check_stock,
     fetch_draft_vocabulary,
@@ -10,12 +10,12 @@ from oneletter.deploy.overlay.folder import (
     verify,
 )
 from oneletter.deploy.overlay.inplace import apply, undo
-from oneletter.deploy.overlay.manifest import Manifest, load, names
+from oneletter.deploy.overlay.manifest import Overlay, load, names
 from oneletter.deploy.overlay.stock import Stock, read_image, read_path
 
 __all__ = [
-    "Manifest",
-    "Mount",
+    "Overlay",
+    "PatchMount",
     "Stock",
     "apply",
     "build",

@@ -4,26 +4,26 @@ from pathlib import Path
 from typing import NamedTuple
 
 from oneletter.deploy.overlay import edits, upstream
-from oneletter.deploy.overlay.manifest import Manifest, PatchedFile, sha256
+from oneletter.deploy.overlay.manifest import Overlay, PatchedFile, sha256
 from oneletter.deploy.overlay.stock import Stock, read_file, read_image, read_path
+from oneletter.errors import SetupError, UsageError
 from oneletter.files import replacing
-from oneletter.wire.errors import SetupError, UsageError
 
 
-class Mount(NamedTuple):
+class PatchMount(NamedTuple):
     host: Path
     target: str
 
 
-def mounts(manifest: Manifest, folder: Path, package: str | None = None) -> list[Mount]:
+def mounts(manifest: Overlay, folder: Path, package: str | None = None) -> list[PatchMount]:
     """What to mount where. Reads nothing, so a dry run can list a folder that is not built yet."""
     return [
-        Mount(folder.absolute() / file.target, f"{package or manifest.package}/{file.target}")
+        PatchMount(folder.absolute() / file.target, f"{package or manifest.package}/{file.target}")
         for file in manifest.files
     ]
 
 
-def check_stock(manifest: Manifest, stock: Stock) -> None:
+def check_stock(manifest: Overlay, stock: Stock) -> None:
     """Refuses a vLLM other than the one that the overlay was made for. One that already carries it passes."""
     problems = [
         _mismatch(file, data, file.stock_sha256)
@@ -32,12 +32,12 @@ def check_stock(manifest: Manifest, stock: Stock) -> None:
     ]
     if problems:
         raise SetupError(
-            f"{stock.origin} does not fit the `{manifest.name}` overlay: {_summary(problems)}; "
-            f"use an unedited vLLM {manifest.vllm} ({manifest.image})"
+            f"{stock.origin} does not fit the `{manifest.name}` overlay: {_summary(problems)}",
+            f"use an unedited vLLM {manifest.vllm} ({manifest.image})",
         )
 
 
-def verify(manifest: Manifest, folder: Path) -> None:
+def verify(manifest: Overlay, folder: Path) -> None:
     """Refuses a folder unless it holds every patched file, byte for byte."""
     problems = [
         _mismatch(file, data, file.sha256)
@@ -46,12 +46,12 @@ def verify(manifest: Manifest, folder: Path) -> None:
     ]
     if problems:
         raise SetupError(
-            f"{folder} is not the `{manifest.name}` overlay: {_summary(problems)}; "
-            f"write it with `oneletter overlay build {manifest.name}`"
+            f"{folder} is not the `{manifest.name}` overlay: {_summary(problems)}",
+            f"write it with `oneletter overlay build {manifest.name}`",
         )
 
 
-def build(manifest: Manifest, out: Path, *, source: Path | None = None, image: str | None = None) -> list[Mount]:
+def build(manifest: Overlay, out: Path, *, source: Path | None = None, image: str | None = None) -> list[PatchMount]:
     """Writes the patched files into `out`, once every hash has matched.
 
     Our own edits go onto the vLLM in `image`, or else at `source`, or else beside us. An upstream's files come from
@@ -63,27 +63,27 @@ def build(manifest: Manifest, out: Path, *, source: Path | None = None, image: s
         check_stock(manifest, stock)
     files = patched_files(manifest, source, stock)
     if any(file.is_stock(read_file(out / file.target)) for file in manifest.files):
-        raise UsageError(f"{out} holds vLLM's own files; choose another folder, or use `oneletter overlay apply`")
+        raise UsageError(f"{out} holds vLLM's own files", "choose another folder, or use `oneletter overlay apply`")
     for target, data in files.items():
         _write(out / target, data)
     return mounts(manifest, out, stock.package if stock else None)
 
 
-def prepare(manifest: Manifest, folder: Path, image: str, *, clone: Path | None = None) -> list[Mount]:
+def prepare(manifest: Overlay, folder: Path, image: str, *, clone: Path | None = None) -> list[PatchMount]:
     """The mounts for `image`, with every hash checked on both sides. A sound folder is reused without a download."""
     sound = all(file.matches(read_file(folder / file.target)) for file in manifest.files)
     return build(manifest, folder, source=folder if sound else clone, image=image)
 
 
-def fetch_draft_vocabulary(manifest: Manifest, path: Path, *, clone: Path | None = None) -> None:
+def fetch_draft_vocabulary(manifest: Overlay, path: Path, *, clone: Path | None = None) -> None:
     """Puts the draft vocabulary that the overlay's upstream pins at `path`, unless it is there already."""
     if manifest.upstream is None or (pinned := manifest.upstream.draft_vocabulary) is None:
-        raise UsageError(f"the `{manifest.name}` overlay pins no draft vocabulary; build one with `oneletter vocab`")
+        raise UsageError(f"the `{manifest.name}` overlay pins no draft vocabulary", "build one with `oneletter vocab`")
     if not pinned.matches(read_file(path)):
         _write(path, upstream.fetch(manifest.upstream, pinned, clone))
 
 
-def patched_files(manifest: Manifest, source: Path | None, stock: Stock | None) -> dict[str, bytes]:
+def patched_files(manifest: Overlay, source: Path | None, stock: Stock | None) -> dict[str, bytes]:
     """Every patched file by its target, each with its hash checked."""
     if manifest.upstream is not None:
         return {file.target: upstream.fetch(manifest.upstream, file, source) for file in manifest.files}
@@ -92,10 +92,10 @@ def patched_files(manifest: Manifest, source: Path | None, stock: Stock | None) 
     return {file.target: _edited(manifest, file, stock.files[file.target]) for file in manifest.files}
 
 
-def _edited(manifest: Manifest, file: PatchedFile, data: bytes) -> bytes:
+def _edited(manifest: Overlay, file: PatchedFile, data: bytes) -> bytes:
     diff = manifest.folder / file.source
     if not file.matches(data) and not file.matches(data := edits.insert(data, diff.read_bytes())):
-        raise SetupError(f"{diff} gives SHA-256 {sha256(data)}, not the pinned one; install oneletter again")
+        raise SetupError(f"{diff} gives SHA-256 {sha256(data)}, not the pinned one", "install oneletter again")
     return data
 
 

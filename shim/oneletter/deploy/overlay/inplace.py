@@ -9,15 +9,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from oneletter.deploy.overlay.folder import check_stock, patched_files
-from oneletter.deploy.overlay.manifest import Manifest, PatchedFile
+from oneletter.deploy.overlay.manifest import Overlay, PatchedFile
 from oneletter.deploy.overlay.stock import find_package, read_file, read_path
+from oneletter.errors import OneletterError, SetupError
 from oneletter.files import replacing
-from oneletter.wire.errors import OneletterError, SetupError
 
 BACKUP_SUFFIX = ".oneletter-stock"
 
 
-def apply(manifest: Manifest, vllm: Path | None, *, clone: Path | None = None) -> list[Path]:
+def apply(manifest: Overlay, vllm: Path | None, *, clone: Path | None = None) -> list[Path]:
     """Replaces every target or none, and returns those that changed."""
     package = find_package(vllm)
     stock = read_path(manifest, package)
@@ -39,7 +39,7 @@ def apply(manifest: Manifest, vllm: Path | None, *, clone: Path | None = None) -
     return [package / file.target for file in pending]
 
 
-def undo(manifest: Manifest, vllm: Path | None) -> list[Path]:
+def undo(manifest: Overlay, vllm: Path | None) -> list[Path]:
     """Puts back every stock file or none, and returns those that changed."""
     package = find_package(vllm)
     for file in manifest.files:
@@ -47,11 +47,11 @@ def undo(manifest: Manifest, vllm: Path | None) -> list[Path]:
     return [package / file.target for file in manifest.files if _restore(file, package / file.target)]
 
 
-def _check_restorable(manifest: Manifest, file: PatchedFile, path: Path) -> None:
+def _check_restorable(manifest: Overlay, file: PatchedFile, path: Path) -> None:
     data, kept = read_file(path), read_file(_backup(path))
     if file.matches(data):
         if not file.is_stock(kept):
-            raise SetupError(f"{_backup(path)}, the stock copy, is missing or damaged; install vLLM again")
+            raise SetupError(f"{_backup(path)}, the stock copy, is missing or damaged", "install vLLM again")
     elif kept is not None and not file.is_stock(data):
         raise SetupError(
             f"{path} has changed since the `{manifest.name}` overlay was applied, and undoing would lose that; "

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from oneletter.errors import UsageError
 from oneletter.files import read_document, shipped
-from oneletter.wire.errors import UsageError
 
 FORMAT = 1
 
@@ -63,7 +63,7 @@ class Successor(_Frozen):
     note: str
 
 
-class Manifest(_Frozen):
+class Overlay(_Frozen):
     format: Literal[1]
     name: str
     summary: str
@@ -80,20 +80,20 @@ def names() -> list[str]:
     return sorted(path.parent.name for path in shipped("patches").glob("*/manifest.yaml"))
 
 
-def load(name: str) -> Manifest:
+def load(name: str) -> Overlay:
     if name not in names():
-        raise UsageError(f"there is no overlay {name!r}; choose {' or '.join(names())}")
+        raise UsageError(f"there is no overlay {name!r}", f"choose {' or '.join(names())}")
     return read(shipped("patches") / name / "manifest.yaml")
 
 
-def read(path: Path) -> Manifest:
+def read(path: Path) -> Overlay:
     data = read_document(path)
     if not isinstance(data, dict):
         raise UsageError(f"{path} is not an overlay's manifest")
     if isinstance(found := data.get("format"), int) and found > FORMAT:
-        raise UsageError(f"{path} has format {found} and this release reads {FORMAT}; upgrade oneletter")
+        raise UsageError(f"{path} has format {found} and this release reads {FORMAT}", "upgrade oneletter")
     try:
-        return Manifest.model_validate(data | {"folder": path.parent})
+        return Overlay.model_validate(data | {"folder": path.parent})
     except ValidationError as error:
         first = error.errors()[0]
         raise UsageError(f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None

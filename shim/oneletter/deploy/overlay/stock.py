@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from oneletter.deploy.overlay.manifest import Manifest
-from oneletter.wire.errors import SetupError, UsageError
+from oneletter.deploy.overlay.manifest import Overlay
+from oneletter.errors import SetupError, UsageError
 
 # Far above any file of vLLM's. What is longer is cut short here, and so fails its hash.
 MAX_FILE_BYTES = 8 << 20
@@ -54,7 +54,7 @@ def find_package(path: Path | None) -> Path:
     if path is None:
         spec = importlib.util.find_spec("vllm")
         if spec is None or spec.origin is None:
-            raise UsageError("vLLM is not installed beside oneletter; say where it is (see --help)")
+            raise UsageError("vLLM is not installed beside oneletter", "say where it is (see --help)")
         return Path(spec.origin).parent
     if not path.exists():
         raise UsageError(f"{path} does not exist")
@@ -62,10 +62,10 @@ def find_package(path: Path | None) -> Path:
         for folder in [path] if pattern == "." else sorted(path.glob(pattern)):
             if (folder / "__init__.py").is_file() and (folder / "model_executor").is_dir():
                 return folder
-    raise UsageError(f"{path} holds no vLLM; give the `vllm` package folder, its parent or its virtual environment")
+    raise UsageError(f"{path} holds no vLLM", "give the `vllm` package folder, its parent or its virtual environment")
 
 
-def read_path(manifest: Manifest, path: Path | None) -> Stock:
+def read_path(manifest: Overlay, path: Path | None) -> Stock:
     """From a wheel, or from the installation that `find_package` finds."""
     if path is not None and path.is_file():
         return Stock(str(path), manifest.package, _read_wheel(manifest, path))
@@ -74,7 +74,7 @@ def read_path(manifest: Manifest, path: Path | None) -> Stock:
     return Stock(str(package), str(package), {target: data for target, data in found.items() if data is not None})
 
 
-def _read_wheel(manifest: Manifest, path: Path) -> dict[str, bytes]:
+def _read_wheel(manifest: Overlay, path: Path) -> dict[str, bytes]:
     files = {}
     try:
         with zipfile.ZipFile(path) as wheel:
@@ -84,11 +84,11 @@ def _read_wheel(manifest: Manifest, path: Path) -> dict[str, bytes]:
                     with wheel.open(name) as member:
                         files[file.target] = member.read(MAX_FILE_BYTES)
     except (zipfile.BadZipFile, zlib.error, EOFError):
-        raise UsageError(f"{path} is not a whole wheel; download vLLM {manifest.vllm} again") from None
+        raise UsageError(f"{path} is not a whole wheel", f"download vLLM {manifest.vllm} again") from None
     return files
 
 
-def read_image(manifest: Manifest, image: str) -> Stock:
+def read_image(manifest: Overlay, image: str) -> Stock:
     """From a container that lives for a moment, without a network or a GPU. Docker pulls the image if it must."""
     if image.startswith("-"):
         raise UsageError(f"{image!r} is not the name of an image")
@@ -97,7 +97,7 @@ def read_image(manifest: Manifest, image: str) -> Stock:
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     except FileNotFoundError:
-        raise SetupError(f"reading {image} needs Docker, and `docker` is not on the PATH; install it") from None
+        raise SetupError(f"reading {image} needs Docker, and `docker` is not on the PATH", "install it") from None
     if done.returncode:
         # Docker's last line is often only a pointer to its help.
         said = [line for line in done.stderr.splitlines() if line.strip() and "--help" not in line]

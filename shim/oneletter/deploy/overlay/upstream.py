@@ -9,7 +9,7 @@ from pathlib import Path
 
 from oneletter.deploy.overlay.manifest import PatchedFile, Pinned, Upstream, sha256
 from oneletter.deploy.overlay.stock import MAX_FILE_BYTES, read_file
-from oneletter.wire.errors import SetupError, UsageError
+from oneletter.errors import SetupError, UsageError
 
 _TIMEOUT_SECONDS = 30
 
@@ -29,15 +29,15 @@ def _download(upstream: Upstream, file: Pinned) -> bytes:
     except (OSError, http.client.HTTPException) as error:
         if isinstance(error, urllib.error.HTTPError):
             error.close()
-        raise SetupError(f"cannot download {url}: {getattr(error, 'reason', error)}; {fix}") from None
+        raise SetupError(f"cannot download {url}: {getattr(error, 'reason', error)}", f"{fix}") from None
     if not file.matches(data):
-        raise SetupError(f"{url} has SHA-256 {sha256(data)[:16]}, not the pinned {file.sha256[:16]}; {fix}")
+        raise SetupError(f"{url} has SHA-256 {sha256(data)[:16]}, not the pinned {file.sha256[:16]}", f"{fix}")
     return data
 
 
 def _from_clone(upstream: Upstream, file: Pinned, clone: Path) -> bytes:
     if not clone.is_dir():
-        raise UsageError(f"{clone} is not a folder; give a clone of {upstream.repository}")
+        raise UsageError(f"{clone} is not a folder", f"give a clone of {upstream.repository}")
     problem = "is missing"
     for data in _copies(upstream, file, clone):
         if data is None:
@@ -47,7 +47,7 @@ def _from_clone(upstream: Upstream, file: Pinned, clone: Path) -> bytes:
             if file.matches(spelling):
                 return spelling
         problem = f"has SHA-256 {sha256(data)[:16]}, not the pinned {file.sha256[:16]}"
-    raise UsageError(f"{clone / file.source} {problem}; give a clone of {upstream.repository} at {upstream.commit}")
+    raise UsageError(f"{clone / file.source} {problem}", f"give a clone of {upstream.repository} at {upstream.commit}")
 
 
 def _copies(upstream: Upstream, file: Pinned, clone: Path) -> Iterator[bytes | None]:

@@ -1,8 +1,8 @@
 """The embedded engine's door: it says how to get torch where there is none."""
 
 from oneletter.engines.engine import Model
+from oneletter.errors import SetupError
 from oneletter.settings import Settings
-from oneletter.wire.errors import SetupError
 
 
 class EmbeddedEngine:
@@ -16,8 +16,8 @@ class EmbeddedEngine:
             from oneletter.engines.embedded.model import EmbeddedModel
         except ModuleNotFoundError as missing:
             raise SetupError(
-                f"the embedded engine needs {missing.name}; install the `local` extra "
-                "(in a clone: pip install '.[local]'), or name a vLLM with --vllm URL"
+                f"the embedded engine needs {missing.name}",
+                "install the `local` extra (in a clone: pip install '.[local]'), or name a vLLM with --vllm URL",
             ) from None
         return cls(EmbeddedModel(settings))
 

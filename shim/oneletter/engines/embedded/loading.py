@@ -8,9 +8,9 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from oneletter.engines.engine import ModelInfo, require_context
+from oneletter.errors import SetupError
 from oneletter.files import expanded
 from oneletter.settings import DEFAULT_MODEL, Settings
-from oneletter.wire.errors import SetupError
 
 _MAX_IDS = 256  # as vLLM 0.35, so that both engines sum the same spellings
 
@@ -42,7 +42,7 @@ def load(settings: Settings) -> Loaded:
         network = auto.from_pretrained(source, dtype=_dtype(settings.dtype, device)).to(device).eval()
     except (OSError, ValueError, RuntimeError, AssertionError) as error:
         cause = str(error).strip().partition("\n")[0]
-        raise SetupError(f"cannot load {name}; check its name or folder, and SHIM_DEVICE: {cause}") from None
+        raise SetupError(f"cannot load {name}", f"check its name or folder, and SHIM_DEVICE: {cause}") from None
     info = ModelInfo(name, source, "embedded", context, _MAX_IDS, vision=processor is not None)
     return Loaded(info, network, tokenizer, processor)
 

@@ -15,8 +15,8 @@ from PIL import Image, ImageOps
 from oneletter.engines.embedded.loading import load
 from oneletter.engines.embedded.passes import Passes
 from oneletter.engines.engine import Chat, Cost, Picture, Prompt, Reading, Thought
+from oneletter.errors import EngineError
 from oneletter.settings import Settings
-from oneletter.wire.errors import EngineError
 
 T = TypeVar("T")
 

@@ -2,13 +2,13 @@
 
 import time
 
+from oneletter.concurrency import Shared
 from oneletter.engines.engine import ModelInfo, require_context
-from oneletter.engines.http import Http
 from oneletter.engines.vllm.model import VllmModel
-from oneletter.engines.vllm.replies import Listed, Listing, parse
+from oneletter.engines.vllm.replies import ServedModel, ServedModels, parse
+from oneletter.errors import EngineUnreachable, SetupError
+from oneletter.http import Http
 from oneletter.settings import Settings, reveal
-from oneletter.tasks import Shared
-from oneletter.wire.errors import EngineUnreachable, SetupError
 
 _TRUST_S = 1.0  # how long a look at /v1/models is good for
 _LISTING_TIMEOUT_S = 10
@@ -18,7 +18,7 @@ class VllmEngine:
     def __init__(self, url: str, settings: Settings) -> None:
         self._http = Http(url, key=reveal(settings.vllm_api_key), timeout_s=settings.timeout)
         self._settings = settings
-        self._current: tuple[Listed, VllmModel] | None = None
+        self._current: tuple[ServedModel, VllmModel] | None = None
         self._trusted_until = 0.0
         self._look = Shared(self._find_model)
 
@@ -40,31 +40,31 @@ class VllmEngine:
         except EngineUnreachable:
             self._doubt()
             raise EngineUnreachable(
-                f"the engine (vLLM) is not reachable at {self._http.url}; wait for it to load, or check SHIM_VLLM"
+                f"the engine (vLLM) is not reachable at {self._http.url}", "wait for it to load, or check SHIM_VLLM"
             ) from None
         if response.status >= 500:  # a router's word that vLLM is down; what comes back may differ in any way
             self._doubt()
-        listed = self._pick(parse(Listing, response).data)
+        listed = self._pick(parse(ServedModels, response).data)
         if not self._current or self._current[0] != listed:
             self._doubt()
             self._current = listed, await self._open(listed)
         self._trusted_until = time.monotonic() + _TRUST_S
         return self._current[1]
 
-    def _pick(self, served: list[Listed]) -> Listed:
+    def _pick(self, served: list[ServedModel]) -> ServedModel:
         wanted = self._settings.model
         for listed in served:
             if wanted in (None, listed.id):
                 return listed
         if not served:
-            raise SetupError("vLLM lists no model; start it with one")
+            raise SetupError("vLLM lists no model", "start it with one")
         names = ", ".join(listed.id for listed in served)
         raise SetupError(
-            f"vLLM does not serve {wanted}; set SHIM_MODEL to one that it does ({names}), "
-            f"or start it with --served-model-name {wanted}"
+            f"vLLM does not serve {wanted}",
+            f"set SHIM_MODEL to one that it does ({names}), or start it with --served-model-name {wanted}",
         )
 
-    async def _open(self, listed: Listed) -> VllmModel:
+    async def _open(self, listed: ServedModel) -> VllmModel:
         minimum = self._settings.min_context
         context = require_context(
             listed.id, listed.max_model_len, minimum, f"start vLLM with --max-model-len {minimum}"

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from oneletter.engines.engine import Chat, ModelInfo, Picture, Prompt, Reading, Thought
-from oneletter.engines.http import Http, Response
 from oneletter.engines.vllm.replies import Completion, Detokenized, Tokenized, failure, is_overflow, parse
-from oneletter.readout.control import is_control
-from oneletter.wire.errors import ContextOverflow, EngineError, EngineUnreachable, SetupError
+from oneletter.errors import ContextOverflow, EngineError, EngineUnreachable, SetupError
+from oneletter.http import Http, Response
+from oneletter.letters.control import is_control
 
 Body = dict[str, object]
 
@@ -59,7 +59,8 @@ class VllmModel:
         for lost in set(tokens).difference((await self.tokenize(text))[0]):
             if is_control(await self._spell(lost)):  # Mistral's own tokenizer never reads one from text
                 raise SetupError(
-                    f"{self.info.name}'s tokenizer cannot spell its chat template; start vLLM with --tokenizer-mode hf"
+                    f"{self.info.name}'s tokenizer cannot spell its chat template",
+                    "start vLLM with --tokenizer-mode hf",
                 )
         return text
 
@@ -67,7 +68,7 @@ class VllmModel:
         body = {"model": self.info.name, "prompt": text, "add_special_tokens": False, "return_token_strs": True}
         reply = parse(Tokenized, self._within_context(await self._post("/tokenize", body)))
         if reply.token_strs is None or len(reply.token_strs) != len(reply.tokens):
-            raise SetupError("this vLLM's /tokenize does not return token spellings; upgrade it")
+            raise SetupError("this vLLM's /tokenize does not return token spellings", "upgrade it")
         return reply.tokens, reply.token_strs
 
     async def count(self, chat: Chat) -> int:

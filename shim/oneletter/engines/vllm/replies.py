@@ -6,8 +6,8 @@ from typing import TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from oneletter.engines.engine import Cost
-from oneletter.engines.http import Response
-from oneletter.wire.errors import EngineError, EngineRefused, OneletterError
+from oneletter.errors import EngineError, EngineRefused, OneletterError
+from oneletter.http import Response
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -16,62 +16,62 @@ _OVERFLOW_PARAMETERS = ("input_tokens", "input_text", "max_tokens")
 _OVERFLOW_PHRASES = ("maximum context length", "maximum model length", "max_model_len", "must be at least 1, got")
 
 
-class _Shape(BaseModel):
+class _Strict(BaseModel):
     model_config = ConfigDict(strict=True)
 
 
-class Listed(_Shape):
+class ServedModel(_Strict):
     id: str
     root: str | None = None
     max_model_len: object = None
 
 
-class Listing(_Shape):
-    data: list[Listed]
+class ServedModels(_Strict):
+    data: list[ServedModel]
 
 
-class Tokenized(_Shape):
+class Tokenized(_Strict):
     tokens: list[int]
     token_strs: list[str] | None = None
 
 
-class Detokenized(_Shape):
+class Detokenized(_Strict):
     prompt: str
 
 
-class _Details(_Shape):
+class _Details(_Strict):
     cached_tokens: int | None = None
 
 
-class _Usage(_Shape):
+class _TokenCounts(_Strict):
     prompt_tokens: int
     completion_tokens: int = 1
     prompt_tokens_details: _Details | None = None
 
 
-class _Candidate(_Shape):
+class _Candidate(_Strict):
     token: str
     logprob: float
 
 
-class _Position(_Shape):
+class _Position(_Strict):
     top_logprobs: list[_Candidate]
 
 
-class _Logprobs(_Shape):
+class _Logprobs(_Strict):
     top_logprobs: list[dict[str, float]] = []  # from /v1/completions
     content: list[_Position] = []  # from /v1/chat/completions
 
 
-class _Choice(_Shape):
+class _Generated(_Strict):
     text: str = ""
     finish_reason: str | None = None
     logprobs: _Logprobs | None = None
 
 
-class Completion(_Shape):
-    choices: list[_Choice] = Field(min_length=1, max_length=1)
-    usage: _Usage
+class Completion(_Strict):
+    choices: list[_Generated] = Field(min_length=1, max_length=1)
+    usage: _TokenCounts
 
     @property
     def cost(self) -> Cost:
@@ -104,8 +104,8 @@ def failure(response: Response) -> OneletterError:
     """vLLM's own message is left out, since it can quote the prompt."""
     if response.status in (401, 403, 429):
         fix = "try again later" if response.status == 429 else "check SHIM_VLLM_API_KEY; your own key is not at fault"
-        message = f"the engine (vLLM) refused the request with {response.status}; {fix}"
-        return EngineRefused(response.status, message, retry_after=response.headers.get("Retry-After"))
+        cause = f"the engine (vLLM) refused the request with {response.status}"
+        return EngineRefused(response.status, cause, fix, retry_after=response.headers.get("Retry-After"))
     return EngineError(f"the engine (vLLM) answered {response.status}; its log has the cause")
 
 
@@ -115,4 +115,4 @@ def parse(shape: type[M], response: Response) -> M:
     try:
         return shape.model_validate_json(response.body)
     except ValidationError:
-        raise EngineError("the engine's reply is not what vLLM sends; check that SHIM_VLLM names a vLLM") from None
+        raise EngineError("the engine's reply is not what vLLM sends", "check that SHIM_VLLM names a vLLM") from None

@@ -1,0 +1,152 @@
+"""A results file while it is being written: rows are appended one by one, and a killed run is picked up again."""
+
+import hashlib
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from oneletter.bench.manifest import Manifest, manifest_path, now, read_manifest
+from oneletter.bench.rows import ResultRow, read_rows
+from oneletter.bench.tasks import Task
+from oneletter.errors import UsageError
+from oneletter.files import replacing
+
+_ELSEWHERE = "give another --results, or delete that run"
+
+
+@dataclass
+class ResultsFile:
+    path: Path
+    manifest: Manifest
+    done: set[str] = field(default_factory=set)
+    failed: set[str] = field(default_factory=set)
+    refused: int = 0
+    models: set[str] = field(default_factory=set)
+
+    def note(self, row: ResultRow) -> None:
+        self.done.add(row.task_id)
+        if row.refused:
+            self.refused += 1
+        elif not row.ok and row.hit_cap is None:  # a written answer that is cut off or unreadable is a result
+            self.failed.add(row.task_id)
+        if row.ok and row.model:
+            self.models.add(row.model)
+        if row.fingerprint and not self.manifest.fingerprint:
+            self.save(fingerprint=row.fingerprint)
+
+    def stranger(self, row: ResultRow) -> str | None:
+        """Why the row cannot join this run, if another model or prompt answered it."""
+        if row.fingerprint and self.manifest.fingerprint not in (None, row.fingerprint):
+            return f"the server's fingerprint changed from {self.manifest.fingerprint} to {row.fingerprint}"
+        if row.ok and self.models and row.model not in self.models:
+            return f"the server's model changed from {min(self.models)} to {row.model}"
+        return None
+
+    def append(self, row: ResultRow) -> None:
+        with self.path.open("ab") as file:
+            file.write(row.to_line())
+        self.note(row)
+
+    def save(self, **changes: object) -> None:
+        counts = {"n_attempted": len(self.done), "n_refused": self.refused, "n_failed": len(self.failed)}
+        progress = {**counts, "resolved_models": sorted(self.models)}
+        self.manifest = self.manifest.model_copy(update=progress | changes)
+        self.manifest.write(self.path)
+
+    def close(self, stopped: str | None) -> None:
+        whole = not stopped and len(self.done) == self.manifest.n_planned
+        self.save(stopped=stopped, finished_utc=(self.manifest.finished_utc or now()) if whole else None)
+
+    def forget_failures(self) -> None:
+        """Take out the rows that record a fault of the server, so that their items are asked again."""
+        with replacing(self.path) as draft, draft.open("wb") as file:
+            file.writelines(row.to_line() for row in read_rows(self.path) if row.task_id not in self.failed)
+        retried = self.manifest.n_retried + len(self.failed)
+        self.done, self.failed = self.done - self.failed, set()
+        self.save(n_retried=retried, finished_utc=None)
+
+
+def _difference(old: Manifest, new: Manifest, *, answered: bool) -> str | None:
+    """How two runs differ. Until something has answered, a wrong address or model name may still be put right."""
+    known = bool(old.fingerprint and new.fingerprint)
+    differences = {
+        "other tasks": old.dataset_hash != new.dataset_hash,
+        "another --method": answered and old.method != new.method,
+        "other --options": answered and old.request_options != new.request_options,
+        "another --max-tokens": answered and old.max_tokens != new.max_tokens,
+        "another --model": answered and old.requested_model != new.requested_model,
+        "the options in another order": answered and old.requests_hash != new.requests_hash,
+        "another model or prompt": answered and known and old.fingerprint != new.fingerprint,
+        "another --endpoint": answered and not known and old.endpoint != new.endpoint,
+        "other server settings": answered
+        and bool(old.server and new.server and old.server.get("settings") != new.server.get("settings")),
+    }
+    return next((what for what, differs in differences.items() if differs), None)
+
+
+def _mend(path: Path) -> None:
+    """Drop the half of a line that a kill can leave. Its item is asked again."""
+    with path.open("rb+") as file:
+        whole = sum(len(line) for line in file if line.endswith(b"\n"))
+        if whole < file.tell():
+            file.truncate(whole)
+
+
+def _resume(path: Path, planned: Manifest, tasks: Mapping[str, Task]) -> ResultsFile:
+    old = read_manifest(path)
+    if old is None:
+        raise UsageError(f"{path} exists, and without {manifest_path(path).name} it cannot be resumed", f"{_ELSEWHERE}")
+    if what := _difference(old, planned, answered=False):
+        raise UsageError(f"{path} holds a run with {what}", f"{_ELSEWHERE}")
+    _mend(path)
+    journal = ResultsFile(path, old)
+    for row in read_rows(path, tasks) if path.stat().st_size else ():
+        journal.note(row)
+    answered = journal.done != journal.failed
+    if what := _difference(journal.manifest, planned, answered=answered):
+        raise UsageError(f"{path} holds a run with {what}", f"{_ELSEWHERE}")
+    if not answered:
+        journal.manifest = planned.model_copy(update={"n_retried": old.n_retried})
+    elif planned.concurrency > old.concurrency and not old.finished_utc:  # the most in flight; each row has its own
+        journal.manifest = journal.manifest.model_copy(update={"concurrency": planned.concurrency})
+    return journal
+
+
+def _check_manifest_is_free(path: Path) -> None:
+    """`run` and `run.jsonl` have the same manifest, so only one of them can be a run."""
+    manifest = manifest_path(path)
+    ours = read_manifest(path)  # refuses a file of that name that is not ours
+    stem = manifest.name.removesuffix(".manifest.json")
+    for name in [f"{stem}.jsonl", stem] if ours else [f"{stem}.jsonl"]:
+        if name != path.name and (other := path.parent / name).is_file():
+            raise UsageError(f"{path} would share {manifest.name} with {other}", "give another --results")
+
+
+@contextmanager
+def open_results(path: Path, planned: Manifest, tasks: Mapping[str, Task]) -> Iterator[ResultsFile]:
+    """The run at `path` if it is the planned one, or a new run if there is none. Anything else is refused."""
+    if path.exists() and not path.is_file():
+        raise UsageError(f"{path} is not a file; --results names the file to write, such as run.jsonl")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    name = hashlib.sha256(bytes(manifest_path(path.resolve()))).hexdigest()[:16]
+    lock = FileLock(Path(tempfile.gettempdir()) / f"oneletter-bench-{name}.lock", blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise UsageError(
+            f"another oneletter bench is writing {path}", "wait for it, or give another --results"
+        ) from None
+    try:
+        if path.exists() and path.stat().st_size:
+            yield _resume(path, planned, tasks)
+        else:
+            _check_manifest_is_free(path)
+            planned.write(path)
+            path.touch()
+            yield ResultsFile(path, planned)
+    finally:
+        lock.release()

@@ -1,0 +1,196 @@
+"""Asking a server every item of a task set, and recording each answer as the JevBench harness would."""
+
+import asyncio
+import hashlib
+import json
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from oneletter.bench import harness
+from oneletter.bench.harness import Returned, StopRules
+from oneletter.bench.journal import ResultsFile, open_results
+from oneletter.bench.manifest import Hardware, Manifest, now
+from oneletter.bench.methods import Elicitation, Native, Written
+from oneletter.bench.rows import Method, ResultRow, task_fields
+from oneletter.bench.tasks import Task, dataset_hash, file_hash, recognise
+from oneletter.decide.remote import error_from
+from oneletter.errors import EngineError, UsageError, printable
+from oneletter.http import Http, Response
+from oneletter.wire.reply import Card
+
+_PROBE_TIMEOUT_S = 30
+
+
+@dataclass(frozen=True)
+class BenchPlan:
+    tasks: Sequence[Task]
+    endpoint: str
+    results: Path
+    files: Sequence[Path] = ()
+    key: str | None = field(default=None, repr=False)
+    model: str | None = None
+    method: Method = "readout"
+    options: dict[str, Any] = field(default_factory=dict)
+    max_tokens: int = 4096
+    concurrency: int = 1
+    timeout_s: float = harness.TIMEOUT_S
+    limit: int | None = None
+    retry_failed: bool = False
+    raw_dir: Path | None = None
+    hardware: str | None = None
+
+
+async def _card(http: Http) -> Card | None:
+    """A oneletter server's description of itself. A peer has none."""
+    try:
+        return Card.model_validate_json((await http.get("/health", timeout_s=_PROBE_TIMEOUT_S)).body)
+    except ValidationError:
+        return None
+
+
+async def _chat_model(http: Http) -> str:
+    match (await http.get("/v1/models", timeout_s=_PROBE_TIMEOUT_S)).json():
+        case {"data": [{"id": str(name)}]}:
+            return name
+    raise UsageError(f"{http.url} does not list exactly one model", "name one with --model")
+
+
+def _manifest(plan: BenchPlan, url: str, model: str, card: Card | None) -> Manifest:
+    data_hash = dataset_hash(plan.tasks)
+    hashes = [file_hash(path) for path in plan.files]
+    requests = sorted(json.dumps([task.id, task.state, task.question]) for task in plan.tasks)
+    return Manifest(
+        dataset_hash=data_hash,
+        dataset=recognise(data_hash, hashes),
+        requests_hash=hashlib.sha256("\n".join(requests).encode()).hexdigest(),
+        task_files={path.name: digest for path, digest in zip(plan.files, hashes, strict=True)},
+        method=plan.method,
+        endpoint=url,
+        requested_model=model,
+        fingerprint=card.fingerprint if card and model not in card.other_models else None,
+        server=card.model_dump(mode="json") if card else None,
+        request_options=plan.options,
+        max_tokens=None if plan.method == "readout" else plan.max_tokens,
+        concurrency=plan.concurrency,
+        timeout_s=plan.timeout_s,
+        hardware=Hardware.detect(plan.hardware),
+        n_planned=len(plan.tasks),
+        started_utc=now(),
+    )
+
+
+@dataclass
+class _Runner:
+    plan: BenchPlan
+    http: Http
+    asker: Elicitation
+    journal: ResultsFile
+    on_progress: Callable[[ResultsFile], None]
+    rules: StopRules = field(default_factory=StopRules)
+    stopped: str | None = None
+    last_error: str | None = None
+
+    async def work(self, queue: Iterator[Task]) -> None:
+        while not self.stopped and (task := next(queue, None)):
+            row = await self._ask(task)
+            self.last_error = row.error or self.last_error
+            if not (stop := self.journal.stranger(row)):
+                self.journal.append(row)
+                self.on_progress(self.journal)
+            self.stopped = self.stopped or stop or self.rules.verdict(row)
+
+    async def _ask(self, task: Task) -> ResultRow:
+        request, response, started = self.asker.body(task), None, time.perf_counter()
+        try:
+            response = await self.http.post(self.asker.path, request)
+        except EngineError as error:
+            body, reading = None, Returned(error=error.message)
+        latency_s = time.perf_counter() - started
+        if response:
+            body = harness.strict_json(response.body)
+            reading = self._read(task, response, body)
+        said = body if isinstance(body, dict) else {}
+        status = response.status if response else None
+        return ResultRow(
+            **task_fields(task),
+            **harness.judge(task, reading.probabilities),
+            ts=time.time(),
+            status="failed" if reading.error else "ok",
+            ok=not reading.error,
+            probs_as_returned=reading.probabilities,
+            probs_source="native" if self.plan.method == "readout" else "verbalized",
+            model=str(said.get("model") or request["model"]),
+            error=reading.error,
+            status_code=status,
+            latency_s=latency_s,
+            usage=said["usage"] if isinstance(said.get("usage"), dict) else {},
+            raw_sha256=self._keep_raw(task, {"request": request, "response": body, "http_status": status}),
+            runtime=said.get("runtime"),
+            method=self.plan.method,
+            concurrency=self.plan.concurrency,
+            fingerprint=str(said["x_fingerprint"]) if said.get("x_fingerprint") else None,
+            extras=reading.extras,
+            hit_cap=reading.hit_cap,
+        )
+
+    def _read(self, task: Task, response: Response, body: object) -> Returned:
+        if response.status != 200:
+            error = error_from(self.http.url, response)
+            too_long = b"max_tokens_exceeded" in response.body and "max_tokens_exceeded" not in error.message
+            return Returned(error=printable(error.message, 600) + (" (max_tokens_exceeded)" if too_long else ""))
+        if not isinstance(body, dict):
+            return Returned(error="the reply is not a JSON object, or holds NaN or Infinity")
+        return self.asker.read(task, body)
+
+    def _keep_raw(self, task: Task, exchange: dict[str, object]) -> str:
+        raw = json.dumps(exchange, ensure_ascii=False).encode()
+        if self.plan.raw_dir:
+            self.plan.raw_dir.mkdir(parents=True, exist_ok=True)
+            (self.plan.raw_dir / f"{hashlib.sha256(task.id.encode()).hexdigest()}.json").write_bytes(raw)
+        return hashlib.sha256(raw).hexdigest()
+
+
+def _queue(plan: BenchPlan, journal: ResultsFile) -> Iterator[Task]:
+    """What is left to ask. Earlier failures come last, so that three bad items cannot stop every resumption."""
+    again = journal.failed if plan.retry_failed or not journal.manifest.finished_utc else set()
+    if again:
+        journal.forget_failures()
+    left = [task for task in plan.tasks[: plan.limit] if task.id not in journal.done]
+    return iter(sorted(left, key=lambda task: task.id in again))
+
+
+async def run(plan: BenchPlan, on_progress: Callable[[ResultsFile], None] = lambda _: None) -> Manifest:
+    """Start the run, or resume it. The manifest's `stopped` says why, if the stop rules ended it."""
+    async with aclosing(Http(plan.endpoint, key=plan.key, timeout_s=plan.timeout_s)) as http:
+        asker: Native | Written
+        if plan.method == "readout":
+            card, asker = await _card(http), Native(plan.model or "jev-latest", plan.options)
+        else:
+            card, asker = (
+                None,
+                Written(plan.model or await _chat_model(http), plan.method == "reasoned", plan.max_tokens),
+            )
+        planned = _manifest(plan, http.url, asker.model, card)
+        with open_results(plan.results, planned, {task.id: task for task in plan.tasks}) as journal:
+            queue = _queue(plan, journal)
+            on_progress(journal)
+            state = _Runner(plan, http, asker, journal, on_progress)
+            workers = [asyncio.create_task(state.work(queue)) for _ in range(plan.concurrency)]
+            try:
+                await asyncio.gather(*workers)
+            finally:
+                for worker in workers:
+                    worker.cancel()
+                nothing = (
+                    f"no item was answered: {state.last_error}"
+                    if journal.failed and journal.failed == journal.done
+                    else None
+                )
+                journal.close(state.stopped or nothing)
+            return journal.manifest

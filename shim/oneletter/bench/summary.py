@@ -1,0 +1,210 @@
+"""Everything that `rescore` says about a run. Its JSON is these dataclasses."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from oneletter.bench.board import Assumptions, Board, score_board
+from oneletter.bench.competence import NOTE, Competence, competence
+from oneletter.bench.items import Run, ScoredItem
+from oneletter.jsonl import in_bulk
+from oneletter.report import stats
+
+JSON_FORMAT = 1
+_TIER_ORDER = {"easy": 0, "standard": 1, "judge": 2, "hard": 3}
+
+
+def calls(items: Iterable[ScoredItem]) -> list[stats.Call]:
+    return [(item.top, item.correct) for item in items if item.top is not None and item.gold is not None]
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Of the `n` items with a gold answer, each is correct, wrong, invalid, refused or failed."""
+
+    n: int
+    correct: int
+    wrong: int
+    invalid: int
+    refused: int
+    failed: int
+    accuracy: float | None
+    interval: stats.Interval | None
+    brier: float | None
+    ece: float | None
+    tvd: float | None
+    ordinal_mae: float | None
+
+    @classmethod
+    def of(cls, items: Iterable[ScoredItem]) -> "Scores":
+        scored = [item for item in items if item.gold is not None]
+        answered, outcomes = calls(scored), Counter([item.outcome for item in scored])
+        n, correct = len(scored), sum([hit for _, hit in answered])
+        return cls(
+            n=n,
+            correct=correct,
+            wrong=len(answered) - correct,
+            invalid=outcomes["invalid"],
+            refused=outcomes["refused"],
+            failed=outcomes["failed"],
+            accuracy=correct / n if n else None,
+            interval=stats.wilson(correct, n) if n else None,
+            brier=stats.mean([item.brier for item in scored]),
+            ece=stats.ece(stats.reliability(answered)),
+            tvd=stats.mean([item.tvd for item in scored]),
+            ordinal_mae=stats.mean([item.ordinal_error for item in scored]),
+        )
+
+
+@dataclass(frozen=True)
+class Spread:
+    n: int
+    mean: float
+    min: float
+    p50: float
+    p95: float
+    p99: float
+    max: float
+
+    @classmethod
+    def of(cls, values: Iterable[float | None]) -> "Spread | None":
+        known = sorted([value for value in values if value is not None])
+        if (mean := stats.mean(known)) is None:
+            return None
+        return cls(len(known), mean, *(stats.percentile(known, q) for q in (0, 0.5, 0.95, 0.99, 1)))
+
+
+@dataclass(frozen=True)
+class Spending:
+    """What a decision took. Latency includes failures and refusals, as the harness's does."""
+
+    latency_s: Spread | None
+    input_tokens: Spread | None
+    computed_tokens: Spread | None
+    output_tokens: Spread | None
+    reads: Spread | None
+    reasoning: dict[str, int]  # how many thoughts ended in each way
+    hit_cap: int
+    concurrency: int | None
+
+    @classmethod
+    def of(cls, items: Sequence[ScoredItem]) -> "Spending":
+        return cls(
+            Spread.of(item.latency_s for item in items),
+            Spread.of(item.input_tokens for item in items),
+            Spread.of(item.computed_tokens for item in items),
+            Spread.of(item.output_tokens for item in items),
+            Spread.of(item.reads for item in items),
+            dict(sorted(Counter(item.reasoning for item in items if item.reasoning).items())),
+            sum(bool(item.hit_cap) for item in items),
+            max((item.concurrency for item in items if item.concurrency), default=None),
+        )
+
+
+@dataclass(frozen=True)
+class AtSize:
+    """The retrieval suite at one size. `present` and `missing` count the items that were answered."""
+
+    size: int
+    present: int
+    found: int
+    missing: int
+    noticed: int
+    refused: int
+    failed: int
+    none_present: float | None
+    none_missing: float | None
+
+    @classmethod
+    def of(cls, size: int, items: Sequence[ScoredItem]) -> "AtSize":
+        present, missing = (
+            [item for item in items if item.outcome == "answered" and item.tags["evidence"] == evidence]
+            for evidence in ("present", "missing")
+        )
+        return cls(
+            size=size,
+            present=len(present),
+            found=sum(item.correct and not _abstained(item) for item in present),
+            missing=len(missing),
+            noticed=sum(item.correct or _abstained(item) for item in missing),
+            refused=sum(item.outcome == "refused" for item in items),
+            failed=sum(item.outcome in ("failed", "invalid") for item in items),
+            none_present=stats.mean(item.none for item in present),
+            none_missing=stats.mean(item.none for item in missing),
+        )
+
+
+def _abstained(item: ScoredItem) -> bool:
+    return (item.none or 0) > 0.5
+
+
+@dataclass(frozen=True)
+class Retrieval:
+    by_size: list[AtSize]
+    none_auroc: float | None
+
+
+def _retrieval(items: Sequence[ScoredItem]) -> Retrieval | None:
+    sizes: dict[int, list[ScoredItem]] = {}
+    for item in items:
+        if item.tags.get("evidence") in ("present", "missing") and isinstance(size := item.tags.get("size"), int):
+            sizes.setdefault(size, []).append(item)
+    flags = [(i.none, i.tags["evidence"] == "missing") for held in sizes.values() for i in held if i.none is not None]
+    return Retrieval([AtSize.of(size, sizes[size]) for size in sorted(sizes)], stats.auroc(flags)) if sizes else None
+
+
+@dataclass(frozen=True)
+class Scorecard:
+    overall: Scores
+    rows: int
+    planned: int
+    dataset: str | None
+    models: list[str]
+    fingerprints: list[str]
+    by_tier: dict[str, Scores]
+    by_family: dict[str, Scores]
+    by_type: dict[str, Scores]
+    reliability: list[stats.Bin]
+    label_mass: Spread | None
+    cost: Spending
+    retrieval: Retrieval | None
+    board: Board | None
+    competence: dict[str, Competence]
+
+    def to_json(self) -> dict[str, Any]:
+        fields = asdict(self)
+        overall = fields.pop("overall")
+        fields["competence"] = {"estimate": True, "note": NOTE, "by_type": fields["competence"]}
+        return {"format": JSON_FORMAT, **overall, **fields}
+
+
+def _by(items: Iterable[ScoredItem], key: Callable[[ScoredItem], str | None]) -> dict[str, Scores]:
+    groups: dict[str, list[ScoredItem]] = {}
+    for item in items:
+        if item.gold is not None and (name := key(item)):
+            groups.setdefault(name, []).append(item)
+    return {name: Scores.of(groups[name]) for name in sorted(groups, key=lambda n: (_TIER_ORDER.get(n, 4), n))}
+
+
+@in_bulk()
+def summarise(run: Run, assumed: Assumptions = Assumptions()) -> Scorecard:  # noqa: B008 - frozen
+    items, known = run.items, run.items + run.unasked
+    whole = len(known) == run.planned  # an item with no row counts as wrong, which takes its tier and its type
+    return Scorecard(
+        overall=Scores.of(items),
+        rows=len(items),
+        planned=run.planned,
+        dataset=run.dataset,
+        models=sorted({item.model for item in items if item.model}),
+        fingerprints=sorted({item.fingerprint for item in items if item.fingerprint}),
+        by_tier=_by(items, lambda item: item.tier),
+        by_family=_by(items, lambda item: item.family),
+        by_type=_by(items, lambda item: item.type),
+        reliability=stats.reliability(calls(items)),
+        label_mass=Spread.of(item.label_mass for item in items),
+        cost=Spending.of(items),
+        retrieval=_retrieval(items),
+        board=score_board(known, assumed) if whole else None,
+        competence=competence(known) if whole else {},
+    )

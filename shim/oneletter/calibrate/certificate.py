@@ -1,0 +1,89 @@
+"""Certify a threshold: exact binomial tests, in an order that was fixed before the held-out rows were looked at.
+
+Testing stops at the first failure. A false certificate then needs the first threshold that truly breaks the bound to
+pass its test, which happens at most 5% of the time however many thresholds there are.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import bdtr, betaincinv
+
+from oneletter.calibrate.fitting import Ints
+from oneletter.decide.gates.correction import Floats
+from oneletter.decide.gates.profile import Certificate
+from oneletter.wire.reply import Bound
+
+Flags = NDArray[np.bool_]
+
+CONFIDENCE = 0.95
+_THRESHOLDS = 40
+_ROUNDING = 1e-9
+_QUANTILES = (np.arange(8) + 0.5) / 8
+
+
+def rows_needed(max_error: float) -> int:
+    """The fewest answers that can show the bound, which they do only if none is wrong."""
+    return math.ceil(math.log(1 - CONFIDENCE) / math.log1p(-max_error))
+
+
+def errors_allowed(rows: int, max_error: float) -> Ints:
+    """For 0 to `rows` answers, the most wrong ones that still show the bound; -1 where even none would not."""
+    allowed = np.empty(rows + 1, dtype=np.int64)
+    most = -1
+    for count in range(rows + 1):
+        if bdtr(most + 1, count, max_error) <= 1 - CONFIDENCE:
+            most += 1
+        allowed[count] = most
+    return allowed
+
+
+def cuts(top: Floats, shares: Floats) -> Floats:
+    """Thresholds that about these shares of `top` reach, highest first.
+
+    Each lies midway between two values: low-precision logits give many equal ones, which rounding must not split.
+    """
+    values = np.unique(top.round(12))
+    between = np.append(0.0, (values[1:] + values[:-1]) / 2).clip(min=0)
+    wanted = np.quantile(top, 1 - shares, method="higher").round(12)
+    return np.unique(between[np.searchsorted(values, wanted)])[::-1]
+
+
+def expected_wrong(top: Floats, wrong: Flags) -> Floats:
+    """Half what was seen and half what the probability says: steadier than either on a few hundred rows."""
+    return np.asarray((wrong + 1 - top.clip(min=0)) / 2)
+
+
+def plan_thresholds(top: Floats, wrong: Flags, allowed: Ints, outcomes: int) -> list[float]:
+    """The thresholds to test, planned on the fitting rows: from the one likeliest to pass, downward.
+
+    The highest thresholds are skipped, since so few rows reach them that one error would fail the first test. The
+    lowest lies midway between the least sure row and a blind guess: at 0, no drift could ever change a gate.
+    """
+    lowest = (top.min(initial=1, where=top > 0) + 1 / outcomes) / 2 - _ROUNDING
+    thresholds = np.unique(cuts(top, np.arange(1, _THRESHOLDS + 1) / _THRESHOLDS).clip(min=lowest))[::-1]
+    reached = top >= thresholds[:, None]
+    acted, errors = reached.sum(axis=1), reached @ expected_wrong(top, wrong)
+    held, share = len(allowed) - 1, acted / len(top)
+    # Neither the error rate nor how many held-out rows will reach a threshold is known: average over both.
+    rates = betaincinv(errors[:, None] + 1, (acted - errors)[:, None] + 1, _QUANTILES)
+    spread = held * np.sqrt(share * (1 - share) * (1 / len(top) + 1 / held))
+    counts = (held * share[:, None] + spread[:, None] * np.linspace(-1.5, 1.5, 5)).clip(0, held).astype(np.int64)
+    most = allowed[counts][:, :, None]
+    chance = np.where(most < 0, 0, bdtr(most.clip(min=0), counts[:, :, None], rates[:, None, :])).mean(axis=(1, 2))
+    return [float(each) for each in thresholds[chance.argmax() :]]
+
+
+def certify(thresholds: Sequence[float], top: Floats, wrong: Flags, max_error: float) -> Certificate | None:
+    """The last threshold before the first that fails on the held-out rows."""
+    allowed = errors_allowed(len(top), max_error)
+    bound = Bound(max_error=max_error, confidence=CONFIDENCE, rows=len(top))
+    certificate = None
+    for threshold in thresholds:
+        acted, errors = int((top >= threshold).sum()), int(wrong[top >= threshold].sum())
+        if errors > allowed[acted]:
+            break
+        certificate = Certificate(act=threshold, bound=bound, acted=acted, wrong=errors)
+    return certificate

@@ -1,0 +1,1 @@
+"""Profiles, their corrections, and the gates that they earn."""

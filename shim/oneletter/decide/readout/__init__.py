@@ -1,0 +1,1 @@
+"""From a request to reads of option letters."""

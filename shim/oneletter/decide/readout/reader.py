@@ -1,0 +1,78 @@
+"""One request's calls to the model: label reads and thoughts, each checked and counted."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from oneletter.decide.admission import Ticket
+from oneletter.engines.engine import Chat, Cost, Model, Prompt, Thought
+from oneletter.errors import EngineError
+from oneletter.letters.answers import logsumexp
+from oneletter.letters.labels import Label
+from oneletter.wire.reply import Usage
+
+_ROUNDING = 0.05  # how far past certainty bfloat16 can push a sum of probabilities, in log space
+
+
+@dataclass(frozen=True)
+class LabelRead:
+    logprobs: list[float]
+    mass: float | None
+
+
+class Reader:
+    def __init__(self, model: Model, ticket: Ticket) -> None:
+        self._model = model
+        self._ticket = ticket
+        self._reasoned: int | None = None
+        self.input_tokens = 0
+        self.reads: list[Cost] = []
+        self._others: list[Cost] = []
+
+    async def labels(self, prompt: Prompt | Chat, labels: Sequence[Label]) -> LabelRead:
+        """Each label's logprob. Its two spellings are summed where they all fit in one read."""
+        info = self._model.info
+        tokens = [label.token for label in labels]
+        variants = {index: label.variant for index, label in enumerate(labels) if label.variant is not None}
+        if not info.exact or len(tokens) + len(variants) > info.max_ids:
+            variants = {}
+        values = await self._logprobs(prompt, [*tokens, *variants.values()])
+        logprobs = values[: len(tokens)]
+        for index, value in zip(variants, values[len(tokens) :], strict=True):
+            logprobs[index] = logsumexp((logprobs[index], value))
+        return LabelRead(logprobs, min(1.0, math.exp(logsumexp(logprobs))) if info.exact else None)
+
+    async def warm(self, prompt: Prompt, token: int) -> None:
+        """Have the engine save its state at the end of the shared tokens: a prompt saves it before its last token."""
+        async with self._ticket.slot():
+            self._others.append((await self._model.read(Prompt(prompt.shared, prompt.own[:1]), [token])).cost)
+
+    async def think(self, prompt: Prompt, max_tokens: int, stop: str) -> Thought:
+        thought = await self._model.generate(prompt, max_tokens, stop)
+        self._others.append(thought.cost)
+        self._reasoned = (self._reasoned or 0) + thought.cost.generated
+        return thought
+
+    def usage(self) -> Usage:
+        costs = self.reads + self._others
+        reported = [cost.cached for cost in costs if cost.cached is not None]
+        cached = sum(reported) if reported else None
+        return Usage.of(
+            self.input_tokens,
+            sum(cost.generated for cost in costs),
+            x_reads=len(self.reads),
+            x_computed_tokens=None if cached is None else sum(cost.prompt for cost in costs) - cached,
+            x_cached_tokens=cached,
+            x_reasoning_tokens=self._reasoned,
+        )
+
+    async def _logprobs(self, prompt: Prompt | Chat, tokens: list[int]) -> list[float]:
+        values: list[float] = []
+        cap = self._model.info.max_ids
+        for start in range(0, len(tokens), cap):  # in turn, so that the second part finds the prompt cached
+            reading = await self._model.read(prompt, tokens[start : start + cap])
+            self.reads.append(reading.cost)
+            values += reading.logprobs
+        if not all(map(math.isfinite, values)) or logsumexp(values) > _ROUNDING:
+            raise EngineError("the engine's numbers are not logprobs", "check its --logprobs-mode and its dtype")
+        return values

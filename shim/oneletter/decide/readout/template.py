@@ -1,0 +1,104 @@
+"""The prompt as one model takes it: its chat frame and its labels, checked against its own tokenizer."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+
+from oneletter.concurrency import all_of
+from oneletter.engines.engine import Model, Tokens
+from oneletter.errors import SetupError
+from oneletter.letters import wording as prompt
+from oneletter.letters.control import is_control
+from oneletter.letters.frame import SLOT, Frame, find_frame
+from oneletter.letters.labels import CANDIDATES, Label
+from oneletter.wire.request import MAX_OPTIONS
+
+_LABELS_WANTED = MAX_OPTIONS + 1  # one more for "none of these"
+_CHECKS_A_CALL = 128
+_CALLS_AT_ONCE = 32
+
+
+@dataclass(frozen=True)
+class Template:
+    head: Tokens
+    tail: Tokens
+    frame: Frame
+    system: str | None
+    """The system turn, or None where the template has no such role and the frame's head holds those words."""
+    labels: tuple[Label, ...]
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class ThinkingTemplate:
+    """A thought goes between `tail` and `close`, and the letters are read after that."""
+
+    head: Tokens
+    tail: Tokens
+    stop: str
+    close: Tokens
+
+
+async def build_template(model: Model) -> Template:
+    frame, system = await _find_frame(model, prompt.SYSTEM, thinking=False)
+    # After "Assistant:" a reply starts with a space; after a line break or a control token it does not.
+    space = " " if frame.tail.endswith(":") else ""
+    # The tail is cut from a real reply, since a tokenizer may spell its last line break differently before a letter.
+    tail = (await _ids(model, f"{frame.tail}{space}A"))[:-1]
+    labels = await _find_labels(model, frame.tail, tail, space)
+    head = await _ids(model, frame.head)
+    identity = [model.info.name, model.info.source, head, tail, [vars(label) for label in labels], prompt.wording()]
+    fingerprint = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
+    return Template(head, tail, frame, system, labels, fingerprint)
+
+
+async def build_thinking_template(model: Model, plain: Template) -> ThinkingTemplate:
+    frame, _ = await _find_frame(model, prompt.THINKING_SYSTEM, thinking=True)
+    tail, stop, close = frame.tail, prompt.ANSWER_CUE, f"\n\n{prompt.ANSWER_CUE}"
+    if "</think>" in plain.frame.tail:
+        tail, stop, close = tail.split("<think>")[0] + "<think>\n", "</think>", f"\n</think>{close}"
+    return ThinkingTemplate(await _ids(model, frame.head), await _ids(model, tail), stop, await _ids(model, close))
+
+
+async def _ids(model: Model, text: str) -> Tokens:
+    return tuple((await model.tokenize(text))[0]) if text else ()
+
+
+async def _find_frame(model: Model, system: str, *, thinking: bool) -> tuple[Frame, str | None]:
+    for role, user in ((system, SLOT), (None, f"{system}\n\n{SLOT}")):
+        frame = find_frame(await model.render(role, user, thinking=thinking) or "")
+        if frame and frame.tail and system in frame.head:
+            return frame, role
+    raise SetupError(f"{model.info.name} has no usable chat template", "serve a chat or instruct model")
+
+
+async def _find_labels(model: Model, tail_text: str, tail: Tokens, space: str) -> tuple[Label, ...]:
+    other = "" if space else " "
+    replies = [each + letters for letters in CANDIDATES for each in (space, other)]
+    # A control token ends whatever came before it, so where the tail starts with one, many replies fit in one call.
+    size = _CHECKS_A_CALL if is_control((await model.tokenize(tail_text))[1][0]) else 1
+    checks = [partial(_spell, model, tail_text, tail, replies[i : i + size]) for i in range(0, len(replies), size)]
+    tokens = [token for found in await all_of(checks, _CALLS_AT_ONCE) for token in found]
+    labels = [
+        Label(letters, token, None if variant == token else variant, spaced=bool(space))
+        for letters, token, variant in zip(CANDIDATES, tokens[::2], tokens[1::2], strict=True)
+        if token is not None
+    ]
+    if len(labels) < 26 or len({label.token for label in labels}) < len(labels):
+        raise SetupError(f"{model.info.name} does not spell option letters as single tokens", "serve another model")
+    return tuple(labels[:_LABELS_WANTED])
+
+
+async def _spell(model: Model, tail_text: str, tail: Tokens, replies: Sequence[str]) -> list[int | None]:
+    """The one token that each reply becomes at the answer position, or None where it is not one."""
+    ids = await _ids(model, "".join(tail_text + reply for reply in replies))
+    starts = [0]
+    if len(replies) > 1:
+        starts = [index for index, token in enumerate(ids) if token == tail[0]][:: tail.count(tail[0])]
+    turns = [ids[start:end] for start, end in pairwise([*starts, len(ids)])]
+    if len(turns) != len(replies):
+        raise SetupError(f"{model.info.name}'s tokenizer does not keep its control tokens whole", "serve another model")
+    return [turn[-1] if turn[:-1] == tail else None for turn in turns]

@@ -1,0 +1,143 @@
+"""The one error tree. A class says whose fault it is; the server and the command line only present it.
+
+Messages are shown to callers and logged, so they never hold a key or a user's state.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pydantic import ValidationError
+
+
+class OneletterError(Exception):
+    """A failure that we can explain in one line: its `cause` and, where there is one, its `fix`."""
+
+    status = 500
+    kind = "internal_error"
+
+    def __init__(self, cause: str, fix: str | None = None, *, retry_after: str | None = None) -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.fix = fix
+        self.retry_after = retry_after
+
+    @property
+    def message(self) -> str:
+        return f"{self.cause}; {self.fix}" if self.fix else self.cause
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class UsageError(OneletterError):
+    """A command's arguments or files cannot be used. Name the file and the line where there is one."""
+
+    status = 400
+    kind = "usage_error"
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One thing wrong with a request. `loc` is the path to it within the body."""
+
+    loc: tuple[str | int, ...]
+    msg: str
+    type: str = "value_error"
+
+    def __str__(self) -> str:
+        return f"{'.'.join(map(str, self.loc))}: {self.msg}" if self.loc else self.msg
+
+
+class InvalidRequest(OneletterError):
+    """Input that we cannot take."""
+
+    status = 422
+    kind = "validation_error"
+
+    def __init__(self, problems: Sequence[Problem]) -> None:
+        super().__init__("; ".join(map(str, problems)))
+        self.problems = tuple(problems)
+
+    @staticmethod
+    def at(loc: Sequence[str | int], msg: str, type: str = "value_error") -> "InvalidRequest":
+        return InvalidRequest([Problem(tuple(loc), msg, type)])
+
+
+class ContextOverflow(InvalidRequest):
+    """A prompt that the served context cannot hold. Callers of hosted Jev match on `max_tokens_exceeded`."""
+
+    kind = "max_tokens_exceeded"
+
+    def __init__(self, loc: Sequence[str | int], count: int, limit: int, *, exact: bool = True) -> None:
+        size = f"{count} tokens" if exact else f"at least {count} tokens"
+        cause, fix = f"{self.kind}: the prompt is {size} and the limit is {limit}", "shorten or split the input"
+        super().__init__([Problem(tuple(loc), f"{cause}; {fix}", self.kind)])
+        self.cause, self.fix = str(Problem(tuple(loc), cause)), fix
+        self.count = count
+        self.limit = limit
+
+
+class Unauthorized(OneletterError):
+    status = 401
+    kind = "authentication_error"
+
+
+class Forbidden(OneletterError):
+    status = 403
+    kind = "permission_error"
+
+
+class TooLarge(OneletterError):
+    status = 413
+    kind = "request_too_large"
+
+
+class Overloaded(OneletterError):
+    """Our own queue is full."""
+
+    status = 429
+    kind = "rate_limit_error"
+
+
+class EngineRefused(OneletterError):
+    """The server behind us answered 401, 403 or 429, which we pass on."""
+
+    def __init__(self, status: int, cause: str, fix: str | None = None, *, retry_after: str | None = None) -> None:
+        super().__init__(cause, fix, retry_after=retry_after)
+        self.status = status
+        self.kind = {401: Unauthorized, 403: Forbidden, 429: Overloaded}[status].kind
+
+
+class EngineError(OneletterError):
+    """The server behind us is unreachable, failed, or sent something that is not a complete answer."""
+
+    status = 502
+    kind = "engine_error"
+
+
+class EngineUnreachable(EngineError):
+    """No connection could be made, or it broke before the reply was whole."""
+
+
+class SetupError(OneletterError):
+    """The deployment cannot answer as it is configured. The message names the fix."""
+
+    status = 503
+    kind = "setup_error"
+
+
+class ProfileMismatch(SetupError):
+    """A profile that was made for another model or prompt."""
+
+
+def printable(text: str, limit: int = 200) -> str:
+    """Text from a file or a server, made safe for one line of a terminal."""
+    shown = text if len(text) <= limit else text[: limit - 1] + "…"
+    return shown if shown.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in shown)
+
+
+def first_problem(error: ValidationError) -> str:
+    """What pydantic found first, without the input that it would quote."""
+    problem = error.errors(include_url=False, include_input=False)[0]
+    where = ".".join(map(str, problem["loc"]))
+    return printable((f"{where}: " if where else "") + problem["msg"].removeprefix("Value error, "))

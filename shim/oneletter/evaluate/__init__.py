@@ -1,1 +1,0 @@
-"""Runs, scores, comparisons and calibration."""

@@ -1,0 +1,80 @@
+"""Files with one JSON object a line, read as a stream. Every complaint names the file and the line."""
+
+import codecs
+import gc
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from oneletter.errors import UsageError, first_problem
+from oneletter.files import decode
+
+M = TypeVar("M", bound=BaseModel)
+
+
+@contextmanager
+def in_bulk() -> Iterator[None]:
+    """Holds the cycle collector off while records pile up: they have no cycles, and it would scan them many times."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def amend(record: M, **fields: object) -> M:
+    """Completes a record that was just parsed and that nobody else holds yet. A copy would cost as much as parsing."""
+    vars(record).update(fields)
+    return record
+
+
+@dataclass(slots=True)
+class Line:
+    path: Path
+    number: int
+    data: bytes
+
+    def error(self, message: str) -> UsageError:
+        return UsageError(f"{self.path}:{self.number}: {message}")
+
+    def parse(self, shape: type[M], what: str) -> M:
+        try:
+            return shape.model_validate_json(self._utf8())
+        except ValidationError as error:
+            if error.errors()[0]["type"] != "json_invalid":
+                raise self.error(f"not {what}: {first_problem(error)}") from None
+            if not self.data.endswith(b"\n") and "EOF" in first_problem(error):
+                raise self.error("the last line is cut short; resume the run that wrote it, or delete it") from None
+            raise self.error("not valid JSON; each line must hold one whole object") from None
+
+    def _utf8(self) -> bytes:
+        try:
+            return self.data if self.data.isascii() else decode(self.data).encode()
+        except UnicodeError:
+            raise self.error("the line is cut short or is not text; save the file as UTF-8") from None
+
+
+def read_lines(path: Path) -> Iterator[Line]:
+    """The lines that are not blank."""
+    try:
+        with io.BufferedReader(io.FileIO(path), 1 << 20) as file:
+            head = file.peek()
+            wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in head[:2]
+            source: io.BufferedIOBase = file
+            if wide or (b"\r" in head and b"\n" not in head):
+                source = io.BytesIO(decode(file.read()).replace("\r\n", "\n").replace("\r", "\n").encode())
+            for number, marked in enumerate(source, 1):
+                data = marked.removeprefix(codecs.BOM_UTF8)  # on any line: files get joined end to end
+                if data and not data.isspace():
+                    yield Line(path, number, data)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise UsageError(f"{path} is not text", "save it as UTF-8") from None

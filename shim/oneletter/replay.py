@@ -1,0 +1,237 @@
+"""Asking a decision log's requests again, and finding what changed."""
+
+import asyncio
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from statistics import fmean
+
+from pydantic import BaseModel
+from pydantic_core import from_json
+
+from oneletter.concurrency import all_of
+from oneletter.decide.decider import Decider
+from oneletter.errors import InvalidRequest, OneletterError, TooLarge, UsageError
+from oneletter.jsonl import Line, read_lines
+from oneletter.letters.answers import top_outcome
+from oneletter.report.stats import percentile
+from oneletter.wire.record import OPENING, VERSION, Record
+from oneletter.wire.reply import Answer, Gate, Reply
+from oneletter.wire.request import Request
+
+_PAUSES_S = (0.5, 2, 8)
+
+
+class Log:
+    """A log as it stood when it was opened: the server being asked may be adding to this very file."""
+
+    def __init__(self, path: Path, ids: Collection[str] = ()) -> None:
+        if path.exists() and not path.is_file():
+            raise UsageError(f"{path} is not a plain file; a log is read twice, so unpack or copy it first")
+        self._path = path
+        self._ids = set(ids)
+        self._lines = 0
+        self.cut_lines: list[int] = []
+        self.count = 0
+        missing = set(ids)
+        for line in read_lines(path):  # all of it first, so that a damaged log costs no model time
+            self._lines += 1
+            if (record := _parse(line)) is None:
+                self.cut_lines.append(line.number)
+            elif self._wanted(record):
+                self.count += 1
+                missing.discard(record.id)
+        if missing:
+            raise UsageError(f"{path} has no request {min(missing)}")
+        if not self.count:
+            raise UsageError(f"{path} holds no decisions; `oneletter serve --record FILE` writes them")
+
+    def __iter__(self) -> Iterator[tuple[int, Record]]:
+        for line in islice(read_lines(self._path), self._lines):
+            if (record := _parse(line)) and self._wanted(record):
+                yield line.number, record
+
+    def _wanted(self, record: Record) -> bool:
+        return not self._ids or record.id in self._ids
+
+
+def _parse(line: Line) -> Record | None:
+    """None for a line that a kill cut short. Its reply was never sent."""
+    try:
+        record = line.parse(Record, "a recorded decision")
+    except UsageError:
+        text = line.data.strip()
+        try:
+            data = from_json(text)
+        except ValueError as error:
+            if OPENING.startswith(text[: len(OPENING)]) and "EOF" in str(error):
+                return None
+            data = None
+        if isinstance(data, dict) and isinstance(version := data.get("version"), int) and version > VERSION:
+            raise line.error(f"format version {version}, and this release reads {VERSION}; upgrade oneletter") from None
+        raise
+    asked = {name: set(question.outcomes) for name, question in record.request.questions.items()}
+    if asked != {name: set(answer.probabilities) for name, answer in record.reply.answers.items()}:
+        raise line.error("the reply does not answer the request")
+    return record
+
+
+class TopAnswer(BaseModel):
+    answer: str
+    """The most probable outcome: yes or no, an option's name, or a level's number."""
+    probability: float
+    gate: Gate | None
+    certified: bool
+
+    @classmethod
+    def of(cls, answer: Answer) -> "TopAnswer":
+        top = top_outcome(answer.probabilities)
+        certified = bool(answer.x_certified)
+        return cls(answer=top, probability=answer.probabilities[top], gate=answer.x_gate, certified=certified)
+
+
+class Change(BaseModel):
+    line: int
+    id: str
+    question: str
+    before: TopAnswer
+    after: TopAnswer
+    moved: float
+
+    @property
+    def flipped(self) -> bool:
+        return self.before.answer != self.after.answer
+
+    @property
+    def regated(self) -> bool:
+        return (self.before.gate, self.before.certified) != (self.after.gate, self.after.certified)
+
+
+class Refusal(BaseModel):
+    line: int
+    id: str
+    status: int
+    message: str
+
+
+class Answerer(BaseModel):
+    model: str
+    fingerprint: str | None
+    requests: int
+
+
+class Movement(BaseModel):
+    """Total variation distance: the share of an answer's probability that went to other outcomes."""
+
+    mean: float
+    median: float
+    p95: float
+    most: float
+
+
+class Differences(BaseModel):
+    version: int = 1
+    requests: int
+    not_asked: int
+    stopped_by: str | None
+    before: list[Answerer]
+    after: list[Answerer]
+    answers: int
+    answers_changed: int
+    gates_changed: int
+    tolerance: float
+    moved: Movement | None
+    changes: list[Change]
+    refusals: list[Refusal]
+    cut_lines: list[int]
+
+
+@dataclass
+class Replay:
+    log: Log
+    model: str | None
+    """Asked for in place of each request's own."""
+    tolerance: float
+    _moves: list[float] = field(default_factory=list)
+    _changes: list[Change] = field(default_factory=list)
+    _refusals: list[Refusal] = field(default_factory=list)
+    _before: Counter[tuple[str, str | None]] = field(default_factory=Counter)
+    _after: Counter[tuple[str, str | None]] = field(default_factory=Counter)
+
+    async def run(self, decider: Decider, concurrency: int, advance: Callable[[], None]) -> Differences:
+        """If the server fails partway, what was learned until then is reported, with the cause."""
+        records = iter(self.log)
+        try:
+            await all_of([partial(self._work, decider, records, advance)] * concurrency)
+        except OneletterError as error:
+            if not self._after:
+                raise
+            return self._report(error.message)
+        return self._report(None)
+
+    async def _work(self, decider: Decider, records: Iterator[tuple[int, Record]], advance: Callable[[], None]) -> None:
+        for line, record in records:
+            options = record.request.x_options.model_copy(update={"priority": "bulk"})
+            changed = {"model": self.model or record.request.model, "x_options": options}
+            try:
+                self._compare(line, record, await _ask(decider, record.request.model_copy(update=changed)))
+            except (InvalidRequest, TooLarge) as error:
+                self._refusals.append(Refusal(line=line, id=record.id, status=error.status, message=error.message))
+            advance()
+
+    def _compare(self, line: int, record: Record, reply: Reply) -> None:
+        self._before[record.reply.model, record.reply.x_fingerprint] += 1
+        self._after[reply.model, reply.x_fingerprint] += 1
+        for name, old in record.reply.answers.items():
+            new = reply.answers[name]
+            now = new.probabilities
+            moved = math.fsum(abs(p - now[outcome]) for outcome, p in old.probabilities.items()) / 2
+            before, after = TopAnswer.of(old), TopAnswer.of(new)
+            change = Change(line=line, id=record.id, question=name, before=before, after=after, moved=moved)
+            self._moves.append(moved)
+            if change.flipped or change.regated or moved > self.tolerance:
+                self._changes.append(change)
+
+    def _report(self, stopped_by: str | None) -> Differences:
+        moves, asked = self._moves, self._after.total() + len(self._refusals)
+        moved = None
+        if moves:
+            moved = Movement(
+                mean=fmean(moves), median=percentile(moves, 0.5), p95=percentile(moves, 0.95), most=max(moves)
+            )
+        return Differences(
+            requests=asked,
+            not_asked=self.log.count - asked,
+            stopped_by=stopped_by,
+            before=_sources(self._before),
+            after=_sources(self._after),
+            answers=len(moves),
+            answers_changed=sum(change.flipped for change in self._changes),
+            gates_changed=sum(change.regated for change in self._changes),
+            tolerance=self.tolerance,
+            moved=moved,
+            changes=sorted(
+                self._changes, key=lambda each: (not each.flipped, not each.regated, -each.moved, each.line)
+            ),
+            refusals=sorted(self._refusals, key=lambda each: each.line),
+            cut_lines=self.log.cut_lines,
+        )
+
+
+async def _ask(decider: Decider, request: Request) -> Reply:
+    for pause in _PAUSES_S:
+        try:
+            return await decider.decide(request)
+        except OneletterError as error:
+            if error.status not in (429, 502):
+                raise
+        await asyncio.sleep(pause)
+    return await decider.decide(request)
+
+
+def _sources(counts: Counter[tuple[str, str | None]]) -> list[Answerer]:
+    return [Answerer(model=model, fingerprint=mark, requests=count) for (model, mark), count in counts.most_common()]

@@ -1,0 +1,1 @@
+"""What reports are made of: blocks, a page, charts and statistics."""

@@ -1,0 +1,1 @@
+"""The other ways to ask: each with its models and checks."""

@@ -1,0 +1,63 @@
+"""POST /v1/score: a text and the allowed answers in, the pick and a distribution out."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, Field, field_validator
+
+from oneletter.server.dialects.translating import CLOSED, Loc, extras_of
+from oneletter.wire.reply import ChoiceAnswer, Extras, Reply, Usage
+from oneletter.wire.request import MAX_OPTIONS, Choice, Options, Probability, Request, Text
+
+_ID = "answer"
+
+
+class ScoreRequest(BaseModel):
+    model_config = CLOSED
+
+    text: Text
+    answers: Annotated[list[str], Field(min_length=1, max_length=MAX_OPTIONS, json_schema_extra={"uniqueItems": True})]
+    question: Text | None = Field(default=None, description="Without it, the model picks the answer that fits best.")
+    model: str | None = None
+    x_options: Options = Options()
+
+    @field_validator("answers")
+    @classmethod
+    def _distinct(cls, answers: list[str]) -> list[str]:
+        if len(set(answers)) < len(answers):
+            raise ValueError("an answer is listed twice")
+        return answers
+
+    def translate(self) -> Request:
+        question = Choice(instructions=self.question, criteria=dict.fromkeys(self.answers))
+        return Request(state=self.text, model=self.model, questions={_ID: question}, x_options=self.x_options)
+
+    @staticmethod
+    def locate(loc: Loc) -> Loc:
+        if loc[:1] == ("questions",) and loc[-1] == "criteria":
+            return ("answers",)
+        return ("text",) if loc[:1] in (("state",), ("questions",)) else loc
+
+
+class _Pick(BaseModel):
+    model: str
+    answer: str = Field(description="The most probable of the allowed answers.")
+    confidence: Probability
+    probabilities: dict[str, Probability]
+    usage: Usage
+    x_fingerprint: str | None = None
+
+
+class ScoreReply(Extras, _Pick):
+    @classmethod
+    def of(cls, reply: Reply) -> "ScoreReply":
+        answer = reply.answers[_ID]
+        assert isinstance(answer, ChoiceAnswer)
+        return cls(
+            model=reply.model,
+            answer=answer.choice,
+            confidence=answer.confidence,
+            probabilities=answer.probabilities,
+            usage=reply.usage,
+            x_fingerprint=reply.x_fingerprint,
+            **extras_of(answer),
+        )

@@ -1,0 +1,38 @@
+import json
+from dataclasses import dataclass
+
+import pytest
+
+from oneletter.cli import main
+from tests.bench.kit import serving
+
+
+@dataclass
+class Finished:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """Runs `oneletter` in this process."""
+    monkeypatch.delenv("SHIM_API_KEY", raising=False)
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as ended:
+            main([str(argument) for argument in arguments])
+        return Finished(ended.value.code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def peer():
+    with serving() as peer:
+        yield peer
