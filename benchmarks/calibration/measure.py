@@ -24,6 +24,7 @@ from oneletter.calibrate.reading import Allowance, identify, missing, queries, r
 from oneletter.decide.gates.profile import LADDER
 from oneletter.decide.remote import Remote
 from oneletter.letters.answers import top_outcome
+from oneletter.progress import Progress
 from oneletter.wire.reply import Step
 from oneletter.wire.request import Request, parse_request
 from rescore.samples import Item
@@ -47,7 +48,7 @@ async def read(items: Sequence[Item], step: Step, reads: Path, endpoint: str) ->
         with open_reads(reads) as journal:
             journal.switch(source)
             work = missing({"label": list(map(example, items))}, {"label": asked}, journal)
-            await read_all(server, work, journal, concurrency=CONCURRENCY, on_progress=lambda *_: None)
+            await read_all(server, work, journal, CONCURRENCY, Progress())
 
 
 def table(items: Sequence[Item], path: Path) -> None:

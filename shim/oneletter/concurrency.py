@@ -1,29 +1,63 @@
-"""Two patterns of asyncio that the standard library leaves to its users."""
+"""Patterns of asyncio that the standard library leaves to its users."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
+_FIRST_WORKERS = 8
+_QUICK_S = 5.0
+_ITEMS_BETWEEN_BREATHS = 100
 
-async def all_of(work: Sequence[Callable[[], Coroutine[Any, Any, T]]], at_once: int | None = None) -> list[T]:
-    """Run all, or so many at once. The first failure cancels the rest, and is raised as itself."""
-    if len(work) == 1:
-        return [await work[0]()]
-    waiting = enumerate(work)
-    results: dict[int, T] = {}
+
+async def for_each(
+    items: Iterable[T],
+    work: Callable[[T], Awaitable[object]],
+    at_once: int,
+    *,
+    wanted: Callable[[T], bool] = lambda _: True,
+    gradually: bool = False,
+) -> None:
+    """Work on each wanted item of a stream of any length. The first failure cancels the rest, and is raised as itself.
+
+    With `gradually`, each quick result adds a worker. A fast engine gets them all within moments, and a slow one is
+    spared a queue so long that requests would time out in it.
+    """
+    stream = iter(items)
+    workers = min(_FIRST_WORKERS, at_once) if gradually else at_once
 
     async def worker() -> None:
-        for index, each in waiting:
-            results[index] = await each()
+        nonlocal workers
+        for count, item in enumerate(stream, 1):
+            if wanted(item):
+                began = time.monotonic()
+                await work(item)
+                if workers < at_once and time.monotonic() - began < _QUICK_S:
+                    workers += 1
+                    group.create_task(worker())
+            if count % _ITEMS_BETWEEN_BREATHS == 0:
+                await asyncio.sleep(0)  # a long stretch of items that need no waiting must not shut out Ctrl-C
 
     try:
         async with asyncio.TaskGroup() as group:
-            for _ in work[:at_once]:
+            for _ in range(workers):
                 group.create_task(worker())
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
+
+
+async def all_of(work: Sequence[Callable[[], Awaitable[T]]], at_once: int | None = None) -> list[T]:
+    """The results in order, with all running at once, or so many."""
+    if len(work) == 1:
+        return [await work[0]()]
+    results: dict[int, T] = {}
+
+    async def run(index: int) -> None:
+        results[index] = await work[index]()
+
+    await for_each(range(len(work)), run, len(work[:at_once]))
     return [results[index] for index in range(len(work))]
 
 

@@ -119,6 +119,14 @@ class EngineUnreachable(EngineError):
     """No connection could be made, or it broke before the reply was whole."""
 
 
+class Outage(EngineError):
+    """A job waited as long as it may for the server to answer again."""
+
+
+class Unanswerable(EngineError):
+    """The server fails on this one request again and again, while it answers others."""
+
+
 class SetupError(OneletterError):
     """The deployment cannot answer as it is configured. The message names the fix."""
 

@@ -1,17 +1,19 @@
-"""Small files: those that users write by hand, those that we ship, and writing one safely."""
+"""Files: reading those that users write by hand, finding those that we ship, and writing one safely."""
 
 import codecs
+import hashlib
 import json
 import os
 import re
 import secrets
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import filelock
 import yaml
 
 from oneletter.errors import UsageError
@@ -168,3 +170,43 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         if os.path.lexists(draft):
             draft.unlink()
+
+
+@contextmanager
+def locked(path: Path, fix: str) -> Iterator[None]:
+    """Be the only writer of `path`. The lock lies beside it, where every writer looks, and dies with its process."""
+    real = path.resolve()
+    try:
+        held = filelock.FileLock(real.with_name(f".{real.name}.lock")).acquire(blocking=False)
+    except filelock.Timeout:
+        raise UsageError(f"another run is using {path}", fix) from None
+    with held:
+        yield
+
+
+def check_outputs(written: Sequence[Path], read: Sequence[Path] = ()) -> None:
+    """Refuse to write over a file that the run needs, by whatever name or link, or where nothing can be written."""
+    for position, path in enumerate(written):
+        for other in (*read, *written[:position]):
+            if path.resolve() == other.resolve() or (path.exists() and other.exists() and path.samefile(other)):
+                raise UsageError(f"writing {path} would overwrite {other}, which this run needs", "choose another name")
+        if path.exists() and not path.is_file():
+            raise UsageError(f"cannot write {path}: it is not a file", "name a file")
+        if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+            raise UsageError(f"cannot write {path}: its folder does not exist, or is read-only", "choose another")
+
+
+def check_version(where: object, found: object, known: int) -> None:
+    """Refuse a format that is newer than ours. A version that is no number is for the format's own model to refuse."""
+    if isinstance(found, int) and found > known:
+        raise UsageError(f"{where} has format version {found} and this release reads {known}", "upgrade oneletter")
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def digest(value: object) -> str:
+    """A hash of JSON data, in which the order of keys counts."""
+    return hashlib.sha256(json.dumps(value, separators=(",", ":")).encode()).hexdigest()[:32]

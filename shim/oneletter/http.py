@@ -1,18 +1,25 @@
 """The HTTP client behind every call that we make."""
 
+import asyncio
 from collections.abc import Mapping
+from contextlib import aclosing
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 from urllib.parse import urlsplit, urlunsplit
 
 import aiohttp
+import httpx
+from httpx_aiohttp import AiohttpTransport
 from pydantic_core import from_json, to_json
 
 from oneletter.errors import EngineError, EngineUnreachable, UsageError
 
 _ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/systemone", "/v1/models", "/v1")
-_CONNECT_TIMEOUT_S = 4
+_CONNECTING = {"timeout": {"connect": 4}}
 _KEEP_ALIVE_S = 4  # under uvicorn's 5, so that we never write to a connection that the server is closing
+
+_parsed = lru_cache(maxsize=256)(httpx.URL)
 
 
 def root_url(url: str) -> str:
@@ -45,18 +52,34 @@ class Response:
             return None
 
 
-class Http:
-    """Calls to one server. Proxy variables and redirects are ignored: private text goes to that server alone."""
+def new_transport() -> httpx.AsyncBaseTransport:
+    """httpx's own pool slows as concurrency rises; `benchmarks.transports` compares them. Tests put respx here."""
 
-    def __init__(self, url: str, *, key: str | None = None, timeout_s: float = 180) -> None:
+    def session() -> aiohttp.ClientSession:
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S)
+        return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
+
+    # The session checks certificates, against the system's store. `verify` would only load a second one, unused.
+    return AiohttpTransport(client=session, verify=False, trust_env=False)
+
+
+class Http:
+    """Calls to one server. Proxy variables, redirects and cookies are ignored: private text goes to that server alone.
+
+    httpx's client adds only those, at a cost on every call, so requests go straight to its transport.
+    With `repeat`, a call whose connection fails is made once more: often a kept-alive one had just been closed.
+    """
+
+    def __init__(self, url: str, *, key: str | None = None, timeout_s: float = 180, repeat: bool = False) -> None:
         self.url = root_url(url)
         self._timeout_s = timeout_s
+        self._repeat = repeat
         self._headers = {"Content-Type": "application/json"}
         if key and key.strip():
             if not key.strip().isprintable():
                 raise UsageError("a key must not hold line breaks or control characters")
             self._headers["Authorization"] = f"Bearer {key.strip()}"
-        self._session: aiohttp.ClientSession | None = None
+        self._transport: httpx.AsyncBaseTransport | None = None
 
     async def get(self, path: str, *, timeout_s: float | None = None) -> Response:
         return await self._call("GET", path, None, None, timeout_s)
@@ -68,29 +91,32 @@ class Http:
         return await self._call("POST", path, body if isinstance(body, bytes) else to_json(body), headers, timeout_s)
 
     async def aclose(self) -> None:
-        if self._session:
-            await self._session.close()
-            self._session = None
+        if self._transport:
+            await self._transport.aclose()
+            self._transport = None
 
     async def _call(
         self, method: str, path: str, data: bytes | None, headers: Mapping[str, str] | None, timeout_s: float | None
     ) -> Response:
-        self._session = self._session or aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
-            headers=self._headers,
-            cookie_jar=aiohttp.DummyCookieJar(),
-            trust_env=False,
-        )
-        seconds = timeout_s or self._timeout_s
-        timeout = aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_TIMEOUT_S)
+        fields = {**self._headers, **(headers or {})}
+        request = httpx.Request(method, _parsed(self.url + path), content=data, headers=fields, extensions=_CONNECTING)
         try:
-            async with self._session.request(
-                method, self.url + path, data=data, headers=headers, timeout=timeout, allow_redirects=False
-            ) as reply:
-                return Response(reply.status, reply.headers, await reply.read())
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
-            raise EngineUnreachable(f"cannot connect to {self.url}", "start it, or check the address") from None
+            return await self._send(request, timeout_s or self._timeout_s)
+        except EngineUnreachable:
+            if not self._repeat:
+                raise
+        return await self._send(request, timeout_s or self._timeout_s)
+
+    async def _send(self, request: httpx.Request, seconds: float) -> Response:
+        self._transport = self._transport or new_transport()
+        try:
+            async with asyncio.timeout(seconds):
+                async with aclosing(await self._transport.handle_async_request(request)) as reply:
+                    return Response(reply.status_code, reply.headers, await reply.aread())
         except TimeoutError:
             raise EngineError(f"{self.url} did not answer within {seconds:g} s") from None
-        except (aiohttp.ClientError, OSError) as error:
-            raise EngineUnreachable(f"{self.url} broke off its reply ({type(error).__name__})") from None
+        except (httpx.RequestError, aiohttp.ClientError, OSError) as error:
+            cause = error.__cause__ or error
+            if isinstance(cause, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+                raise EngineUnreachable(f"cannot connect to {self.url}", "start it, or check the address") from None
+            raise EngineUnreachable(f"{self.url} broke off its reply ({type(cause).__name__})") from None

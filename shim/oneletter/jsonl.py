@@ -1,4 +1,4 @@
-"""Files with one JSON object a line, read as a stream. Every complaint names the file and the line."""
+"""Files with one JSON object a line, read as a stream or added to. A complaint names the file and the line."""
 
 import codecs
 import gc
@@ -78,3 +78,20 @@ def read_lines(path: Path) -> Iterator[Line]:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError:
         raise UsageError(f"{path} is not text", "save it as UTF-8") from None
+
+
+def append_line(path: Path, line: bytes) -> None:
+    """Add a line to a journal, in one write. It is safe from a kill once this returns."""
+    try:
+        with path.open("ab") as file:
+            file.write(line + b"\n")
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}", "mend that, and the same command resumes") from None
+
+
+def drop_cut_line(path: Path) -> None:
+    """Take away the half of a line that a kill can leave at the end of a journal."""
+    with path.open("rb+") as file:
+        whole = sum(len(line) for line in file if line.endswith(b"\n"))
+        if whole < file.tell():
+            file.truncate(whole)

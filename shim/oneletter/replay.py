@@ -1,11 +1,9 @@
 """Asking a decision log's requests again, and finding what changed."""
 
-import asyncio
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
@@ -13,17 +11,17 @@ from statistics import fmean
 from pydantic import BaseModel
 from pydantic_core import from_json
 
-from oneletter.concurrency import all_of
+from oneletter.concurrency import for_each
 from oneletter.decide.decider import Decider
-from oneletter.errors import InvalidRequest, OneletterError, TooLarge, UsageError
+from oneletter.decide.retrying import Retrying
+from oneletter.errors import InvalidRequest, OneletterError, TooLarge, Unanswerable, UsageError
+from oneletter.files import check_version
 from oneletter.jsonl import Line, read_lines
 from oneletter.letters.answers import top_outcome
+from oneletter.progress import Progress
 from oneletter.report.stats import percentile
 from oneletter.wire.record import OPENING, VERSION, Record
 from oneletter.wire.reply import Answer, Gate, Reply
-from oneletter.wire.request import Request
-
-_PAUSES_S = (0.5, 2, 8)
 
 
 class Log:
@@ -71,8 +69,7 @@ def _parse(line: Line) -> Record | None:
             if OPENING.startswith(text[: len(OPENING)]) and "EOF" in str(error):
                 return None
             data = None
-        if isinstance(data, dict) and isinstance(version := data.get("version"), int) and version > VERSION:
-            raise line.error(f"format version {version}, and this release reads {VERSION}; upgrade oneletter") from None
+        check_version(f"{line.path}:{line.number}", isinstance(data, dict) and data.get("version"), VERSION)
         raise
     asked = {name: set(question.outcomes) for name, question in record.request.questions.items()}
     if asked != {name: set(answer.probabilities) for name, answer in record.reply.answers.items()}:
@@ -162,26 +159,27 @@ class Replay:
     _before: Counter[tuple[str, str | None]] = field(default_factory=Counter)
     _after: Counter[tuple[str, str | None]] = field(default_factory=Counter)
 
-    async def run(self, decider: Decider, concurrency: int, advance: Callable[[], None]) -> Differences:
+    async def run(self, decider: Decider, concurrency: int, retry_for_s: float, progress: Progress) -> Differences:
         """If the server fails partway, what was learned until then is reported, with the cause."""
-        records = iter(self.log)
+        patient = Retrying(decider, retry_for_s, progress)
+
+        async def ask(entry: tuple[int, Record]) -> None:
+            line, record = entry
+            request = record.request.model_copy(update={"model": self.model or record.request.model})
+            try:
+                self._compare(line, record, await patient.decide(request.with_options(priority="bulk")))
+            except (InvalidRequest, TooLarge, Unanswerable) as error:
+                self._refusals.append(Refusal(line=line, id=record.id, status=error.status, message=error.message))
+            advance()
+
         try:
-            await all_of([partial(self._work, decider, records, advance)] * concurrency)
+            with progress.counting("Asking", self.log.count) as advance:
+                await for_each(self.log, ask, concurrency)
         except OneletterError as error:
             if not self._after:
                 raise
             return self._report(error.message)
         return self._report(None)
-
-    async def _work(self, decider: Decider, records: Iterator[tuple[int, Record]], advance: Callable[[], None]) -> None:
-        for line, record in records:
-            options = record.request.x_options.model_copy(update={"priority": "bulk"})
-            changed = {"model": self.model or record.request.model, "x_options": options}
-            try:
-                self._compare(line, record, await _ask(decider, record.request.model_copy(update=changed)))
-            except (InvalidRequest, TooLarge) as error:
-                self._refusals.append(Refusal(line=line, id=record.id, status=error.status, message=error.message))
-            advance()
 
     def _compare(self, line: int, record: Record, reply: Reply) -> None:
         self._before[record.reply.model, record.reply.x_fingerprint] += 1
@@ -220,17 +218,6 @@ class Replay:
             refusals=sorted(self._refusals, key=lambda each: each.line),
             cut_lines=self.log.cut_lines,
         )
-
-
-async def _ask(decider: Decider, request: Request) -> Reply:
-    for pause in _PAUSES_S:
-        try:
-            return await decider.decide(request)
-        except OneletterError as error:
-            if error.status not in (429, 502):
-                raise
-        await asyncio.sleep(pause)
-    return await decider.decide(request)
 
 
 def _sources(counts: Counter[tuple[str, str | None]]) -> list[Answerer]:

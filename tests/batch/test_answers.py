@@ -7,7 +7,7 @@ from oneletter.tables.labels import Labels
 from oneletter.tables.read import open_table
 from oneletter.tables.review import MARKER, is_review
 from oneletter.tables.state import States
-from oneletter.wire.questions import read_questions
+from oneletter.wire.request import read_questions
 
 LONG = "x" * 2000
 

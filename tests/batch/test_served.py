@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from oneletter.cli import main
-from oneletter.wire.questions import read_questions
+from oneletter.wire.request import read_questions
 from tests.support.servers import ROOT
 
 

@@ -168,7 +168,7 @@ def test_a_killed_run_resumes_with_no_row_lost_or_doubled(bench, peer, tmp_path,
     with subprocess.Popen([sys.executable, "-m", "oneletter", *arguments], stderr=subprocess.DEVNULL) as process:
         try:
             assert reached.wait(60)
-            assert "another oneletter bench is writing" in bench(9).err
+            assert "another run is using" in bench(9).err
         finally:
             process.kill()
     released.set()

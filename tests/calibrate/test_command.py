@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 
 from oneletter import cli
+from oneletter.calibrate import outputs
 from oneletter.calibrate.journal import open_reads
 from oneletter.cli import calibrate as command
+from oneletter.decide import connect
 from oneletter.decide.gates.gated import Gated
 from oneletter.decide.gates.profile import load_profile
 from oneletter.errors import UsageError
@@ -28,9 +30,9 @@ class Desk:
         self.folder, self.capsys, self.clerk = folder, capsys, Clerk()
         self.table, self.out = folder / "tickets.csv", folder / "profile.json"
         self.reads = folder / "tickets.reads.jsonl"
-        monkeypatch.setattr(command, "Remote", lambda *_, **__: self.clerk)
-        self.report = command.write_report
-        monkeypatch.setattr(command, "write_report", lambda *_: None)  # charts are slow: one test draws them
+        monkeypatch.setattr(connect, "Remote", lambda *_, **__: self.clerk)
+        self.report = outputs.write_report
+        monkeypatch.setattr(outputs, "write_report", lambda *_: None)  # charts are slow: one test draws them
         self.ask(QUESTIONS)
 
     def ask(self, questions):
@@ -40,7 +42,9 @@ class Desk:
     def run(self, *more):
         arguments = ["calibrate", self.table, "--questions", self.folder / "questions.json", "--out", self.out]
         with pytest.raises(SystemExit) as ended:
-            cli.main([*map(str, arguments), "--column", "text", "--max-error", "10%", *map(str, more)])
+            cli.main(
+                [*map(str, arguments), "--column", "text", "--max-error", "10%", "--retry-for", "0", *map(str, more)]
+            )
         return ended.value.code, *self.capsys.readouterr()
 
     def found(self, *more):
@@ -67,7 +71,7 @@ def desk(tmp_path, monkeypatch, capsys):
 
 
 def test_a_table_becomes_a_summary_a_profile_and_a_report_without_its_text(desk, monkeypatch):
-    monkeypatch.setattr(command, "write_report", desk.report)
+    monkeypatch.setattr(outputs, "write_report", desk.report)
     questions = {"<b>team</b>": TEAM}
     desk.ask(questions)
     write_tickets(desk.table, range(400), questions)
@@ -88,7 +92,7 @@ def test_the_server_does_exactly_what_was_certified(desk, steps):
     write_tickets(desk.table, range(600))
     found = desk.found("--steps", steps, "--max-error", "0.06", "--person-cost", "50")["team"]
     assert len(found["policy"]) > 1
-    samples = command.read_samples(desk.table, [], {"team": TEAM}, ["text"], command.Hints())
+    samples = command.read_samples(command.open_table(desk.table), [], {"team": TEAM}, ["text"])
     held = [int(example.state.split()[-1]) for example in samples["team"].examples[:300]]
     replies = desk.serve(held, {"renamed": TEAM})
     acted = [
@@ -230,8 +234,8 @@ def test_a_routed_model_is_calibrated_under_its_name(desk):
         (["--steps", "guess"], "options-first, read"),
         (["--person-cost", "inf"], "--person-cost"),
         (["--reason-deadline", "nan"], "--reason-deadline"),
-        (["--column", "team"], "holds labels"),
-        (["--out", "tickets.csv"], "two purposes"),
+        (["--column", "team"], "holds the labels"),
+        (["--out", "tickets.csv"], "would overwrite"),
         (["--out", "notes.txt"], "not a profile"),
         (["--out", "missing/profile.json"], "cannot write"),
         (["--reads", "notes.txt"], "not a reads file"),

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from oneletter import cli
-from oneletter.cli import calibrate as command
+from oneletter.calibrate import outputs
 from oneletter.decide.gates.profile import load_profile, save_profile
 
 TEAMS = ["billing", "cards", "loans"]
@@ -15,7 +15,7 @@ QUESTIONS = {"team": {"type": "choice", "instructions": "Which team?", "criteria
 
 @pytest.fixture
 def calibrate(tmp_path, shim_url, monkeypatch, capsys):
-    monkeypatch.setattr(command, "write_report", lambda *_: None)
+    monkeypatch.setattr(outputs, "write_report", lambda *_: None)
 
     def run(rows, questions, *more):  # a later --endpoint wins
         (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))

@@ -38,7 +38,7 @@ def bench_run(folder, fingerprint="f1", **settings):
         *rows("score", 30, ["0", "1", "2"], 3),
     ]
     path = folder / "run.jsonl"
-    path.write_bytes(b"".join(row.to_line() for row in run))
+    path.write_bytes(b"".join(row.to_line() + b"\n" for row in run))
     Manifest(
         **dict.fromkeys(["dataset_hash", "requests_hash", "endpoint", "requested_model", "started_utc"], "x"),
         **dict.fromkeys(["concurrency", "timeout_s", "n_planned"], 1),

@@ -8,7 +8,6 @@ import socket
 import sys
 import threading
 
-import filelock
 import psutil
 import pytest
 
@@ -16,6 +15,7 @@ from oneletter.deploy import launch
 from oneletter.deploy.background import Background
 from oneletter.deploy.machine import port_is_free
 from oneletter.deploy.plan import Site
+from oneletter.files import locked
 from tests.deploy.overlay import toys
 from tests.deploy.world import CHECKPOINT, FIRST, SECOND, SHARDS, shard
 from tests.support.servers import client, eventually
@@ -212,8 +212,8 @@ def test_down_leaves_a_process_that_has_since_been_given_our_pid(world):
 
 def test_two_ups_do_not_run_at_once(world):
     Site("h100").folder.mkdir(parents=True)
-    with filelock.FileLock(Site("h100").folder / "lock"):
-        assert "another `oneletter up h100`" in world.up(*H100).last
+    with locked(Site("h100").folder / "up", ""):
+        assert "wait for that `oneletter up h100`" in world.up(*H100).last
 
 
 def test_falling_memory_on_a_spark_stops_the_container(world):

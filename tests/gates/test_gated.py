@@ -2,6 +2,7 @@ import pytest
 
 from oneletter.decide.gates.correction import Correction
 from oneletter.decide.gates.gated import Gated
+from oneletter.decide.gates.own import OwnGates
 from oneletter.decide.gates.profile import Calibrated, Certificate, Profile, Stage, question_digest
 from oneletter.errors import SetupError
 from oneletter.letters.answers import choice_confidence
@@ -46,7 +47,7 @@ def top(answer):
 
 async def test_without_a_profile_everything_passes_straight_through():
     clerk, request = Clerk(), ask()
-    gated = Gated(clerk, None)
+    gated = OwnGates(clerk)
     assert await gated.decide(request) == await Clerk().decide(request)
     assert clerk.requests[0] is request
     assert await gated.describe() is clerk.card
@@ -57,7 +58,7 @@ async def test_without_a_profile_everything_passes_straight_through():
 
 @pytest.mark.parametrize("with_profile", [False, True])
 async def test_a_callers_own_gates_are_never_certified(with_profile):
-    gated, seen = Gated(Clerk(), profile() if with_profile else None), set()
+    gated, seen = OwnGates(Gated(Clerk(), profile()) if with_profile else Clerk()), set()
     for number in range(100):
         reply = await gated.decide(ask(number, x_options=Options(gates=Gates(act=0.9999, confirm=0.95))))
         answer = reply.answers["q"]

@@ -10,9 +10,8 @@ from playwright.sync_api import expect
 
 from oneletter.decide.gates.correction import Correction
 from oneletter.decide.gates.profile import Calibrated, Certificate, Profile, Stage, question_digest, save_profile
-from oneletter.wire.questions import read_questions
 from oneletter.wire.reply import Bound
-from oneletter.wire.request import Noul, Options
+from oneletter.wire.request import Noul, Options, read_questions
 from tests.clients.kit import output
 from tests.support.servers import eventually, free_port, running, running_shim
 

@@ -2,7 +2,6 @@ import json
 
 import pytest
 
-from oneletter import replay as replaying
 from oneletter.cli import main
 from tests.support.asking import DAMAGED, MOOD, QUEUE, decide, on_reads, post, request
 from tests.support.fake_vllm import FakeVllm
@@ -12,13 +11,11 @@ SAMPLE = ROOT / "tests/samples/decisions-v1.jsonl"
 
 
 @pytest.fixture
-def replay(capsys, monkeypatch):
-    monkeypatch.setattr(replaying, "_PAUSES_S", (0, 0))
-
+def replay(capsys):
     def run(log, shim, *flags):
         capsys.readouterr()
         with pytest.raises(SystemExit) as ended:
-            main(["replay", str(log), "--endpoint", str(getattr(shim, "base_url", shim)), *flags])
+            main(["replay", str(log), "--endpoint", str(getattr(shim, "base_url", shim)), "--retry-for", "1", *flags])
         return ended.value.code, *capsys.readouterr()
 
     return run

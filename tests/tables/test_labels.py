@@ -4,7 +4,7 @@ import pytest
 
 from oneletter.errors import UsageError
 from oneletter.tables.cells import guard
-from oneletter.tables.labels import Labels, level_names, parse_label
+from oneletter.tables.labels import Labels, label_parser, level_names
 from oneletter.tables.read import open_table
 from oneletter.tables.review import is_review
 from oneletter.tables.state import States
@@ -13,6 +13,10 @@ from oneletter.wire.request import Choice, Noul, Score
 TEAM = Choice(criteria=dict.fromkeys(["billing", "tech_support", "US", "us", "1", "-1"]))
 MOOD = Score(criteria=["Calm", "Very angry", "Calm"])
 QUESTIONS = {"team": TEAM, "urgent": Noul()}
+
+
+def parse_label(question, text):
+    return label_parser(question)(text)
 
 
 @pytest.mark.parametrize(
@@ -68,7 +72,7 @@ def test_a_version_1_review_file_opens():
 
 def test_a_newer_review_file_is_refused(tmp_path):
     (tmp_path / "t.csv").write_text("text,oneletter_review_v2\na,b\n")
-    with pytest.raises(UsageError, match="newer oneletter"):
+    with pytest.raises(UsageError, match="upgrade oneletter"):
         is_review(open_table(tmp_path / "t.csv"))
 
 

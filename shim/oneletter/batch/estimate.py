@@ -7,10 +7,13 @@ from oneletter.batch.asker import unaskable
 from oneletter.batch.job import Item, Job
 from oneletter.batch.journal import scratch
 from oneletter.batch.output import Output
-from oneletter.batch.run import Connect, Pace, Watcher, checked_items
-from oneletter.batch.workers import for_each
+from oneletter.batch.run import Pace, checked_items
+from oneletter.concurrency import for_each
+from oneletter.decide.connect import Target, open_decider
 from oneletter.decide.decider import Decider
+from oneletter.decide.retrying import Retrying
 from oneletter.errors import InvalidRequest, TooLarge, UsageError
+from oneletter.progress import Progress
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +31,7 @@ class Estimate:
     misfits: list[Misfit] = field(default_factory=list)
 
 
-def estimate(job: Job, output: Output | None, connect: Connect, pace: Pace, watcher: Watcher) -> Estimate:
+def estimate(job: Job, output: Output | None, target: Target, pace: Pace, progress: Progress) -> Estimate:
     found = Estimate()
     reasons: dict[bytes, str] = {}
 
@@ -44,17 +47,18 @@ def estimate(job: Job, output: Output | None, connect: Connect, pace: Pace, watc
                 found.input_tokens += cost
             else:
                 reasons[item.key] = cost
-            watcher.advance()
+            advance()
 
-        async with connect() as decider:
+        async with open_decider(target) as opened:
+            decider = Retrying(opened, pace.retry_for_s, progress)
             await decider.describe(job.model)
-            await for_each(job.items(), is_first, inspect, pace.concurrency)
+            with progress.counting("Counting", found.distinct) as advance:
+                await for_each(job.items(), inspect, pace.concurrency, wanted=is_first, gradually=True)
 
     with scratch() as db:
         db.execute("CREATE TABLE firsts (key BLOB PRIMARY KEY, row INTEGER) WITHOUT ROWID")
         pairs = ((item.key, item.row.number) for item in checked_items(job, output))
         found.distinct = db.executemany("INSERT OR IGNORE INTO firsts VALUES (?, ?)", pairs).rowcount
-        watcher.start(0, found.distinct)
         asyncio.run(inspect_all())
     if reasons:
         found.misfits = [Misfit(item.row.number, reasons[item.key]) for item in job.items() if item.key in reasons]

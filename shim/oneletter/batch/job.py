@@ -1,7 +1,6 @@
 """What a batch run is asked to do, and the checks that need no model."""
 
 import hashlib
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 from pydantic_core import to_json
 
 from oneletter.errors import UsageError
+from oneletter.files import file_hash
 from oneletter.tables.cells import as_json
 from oneletter.tables.read import open_table
 from oneletter.tables.state import States
@@ -43,7 +43,7 @@ class Job:
         table = open_table(path, hints, expect=columns)
         reading = (columns, table.header_row, table.delimiter, table.encoding, table.sheet, hints.no_quotes)
         identity = {
-            "the input": table.sha256(),
+            "the input": file_hash(path),
             "the choice of columns, or how the input is read,": _digest(reading),
             "a question": _digest(questions),
         }
@@ -60,21 +60,9 @@ class Job:
         return Request.model_construct(state=state, model=self.model, questions=self.questions, x_options=_BULK)
 
     def check_unchanged(self) -> None:
-        if self.table.sha256() != self.identity["the input"]:
+        if file_hash(self.table.path) != self.identity["the input"]:
             raise UsageError(f"{self.table.path} changed during the run", "put it back and resume, or give --restart")
 
 
 def _digest(value: object) -> str:
     return hashlib.sha256(to_json(value)).hexdigest()
-
-
-def check_paths(read: Sequence[Path], written: Sequence[Path]) -> None:
-    """Refuse to write over a file that the run needs, by whatever name or link, or where nothing can be written."""
-    for position, path in enumerate(written):
-        for other in (*read, *written[:position]):
-            if path.resolve() == other.resolve() or (path.exists() and other.exists() and path.samefile(other)):
-                raise UsageError(f"writing {path} would overwrite {other}, which this run needs", "choose another name")
-        if path.exists() and not path.is_file():
-            raise UsageError(f"cannot write {path}: it is not a file")
-        if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-            raise UsageError(f"cannot write {path}: its folder does not exist, or is read-only")

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from oneletter.batch.verdict import Verdict
 from oneletter.errors import UsageError
+from oneletter.files import check_version
 
 VERSION = 1
 _APPLICATION_ID = 0x314C5452  # "1LTR"
@@ -132,8 +133,7 @@ def _prepare(path: Path, db: sqlite3.Connection) -> None:
     )
     if tables and owner != _APPLICATION_ID:
         raise UsageError(f"{path} is not a oneletter journal", "move it, or choose another --out")
-    if version > VERSION:
-        raise UsageError(f"{path} was written by a newer oneletter", "upgrade to resume, or delete it to start again")
+    check_version(path, version, VERSION)
     db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA cache_size = -32000")
     db.executescript("BEGIN EXCLUSIVE; COMMIT" if tables else _SCHEMA)
 

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from oneletter.batch.columns import AnswerColumns
-from oneletter.batch.job import Job, check_paths
+from oneletter.batch.job import Job
 from oneletter.batch.journal import Journal, journal_path, scratch
 from oneletter.batch.review import Pile, check_no_labels, check_replaceable, review_layout
+from oneletter.batch.verdict import AnswerColumns
 from oneletter.errors import UsageError
+from oneletter.files import check_outputs
 from oneletter.tables.labels import level_names
 from oneletter.tables.table import Row
 from oneletter.tables.write import Extended, Extension, check_fits_workbook, kind_to_write
@@ -42,7 +43,7 @@ class Output:
         """Refuse now whatever would stop the writing hours from now."""
         for path in self.paths:
             kind_to_write(path)
-        check_paths([job.table.path, *also_read], [*self.paths, journal_path(self.path)])
+        check_outputs([*self.paths, journal_path(self.path)], [job.table.path, *also_read])
         AnswerColumns.beside(job.table, job.questions, self.prefix)
         check_no_labels(self.path)
         if self.review:

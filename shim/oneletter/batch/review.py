@@ -5,8 +5,7 @@ import sqlite3
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from oneletter.batch.columns import first_clash
-from oneletter.batch.verdict import BLANK, Ruling, Verdict
+from oneletter.batch.verdict import BLANK, Ruling, Verdict, first_clash
 from oneletter.errors import UsageError
 from oneletter.tables.cells import Cell, fold, is_empty
 from oneletter.tables.read import open_table

@@ -1,53 +1,48 @@
 """A run, in three passes over the table: check and count its rows, decide them, write them."""
 
 import asyncio
-from collections.abc import Callable, Iterator
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol
 
 from oneletter.batch.asker import PROFILE, Asker
 from oneletter.batch.job import Item, Job
 from oneletter.batch.journal import Journal, journal_path, open_journal
 from oneletter.batch.output import Output, Summary
-from oneletter.batch.workers import for_each
+from oneletter.concurrency import for_each
+from oneletter.decide.connect import Target, open_decider
 from oneletter.decide.decider import Decider
+from oneletter.decide.retrying import RETRY_FOR_S, Retrying
 from oneletter.errors import UsageError
+from oneletter.progress import Progress
 
-Connect = Callable[[], AbstractAsyncContextManager[Decider]]
 _SAVE_EVERY_S = 0.2
 _SLOW_TO_WRITE = 10_000  # rows; a silence after the bar has filled would look like a hang
 _GATED = "gated"
 
 
-class Watcher(Protocol):
-    def start(self, done: int, total: int) -> None: ...
-
-    def advance(self) -> None: ...
-
-    def say(self, message: str) -> None: ...
-
-
 @dataclass(frozen=True)
 class Pace:
     concurrency: int = 64
-    retry_for_s: float = 60
+    retry_for_s: float = RETRY_FOR_S
 
 
-def run(job: Job, output: Output, connect: Connect, pace: Pace, watcher: Watcher, *, restart: bool = False) -> Summary:
+def run(job: Job, output: Output, target: Target, pace: Pace, progress: Progress, *, restart: bool = False) -> Summary:
+    async def connect_and_decide() -> None:
+        async with open_decider(target) as decider:
+            await decide_rows(job, journal, decider, pace, progress)
+
     with open_journal(journal_path(output.path)) as journal:
         journal.begin(job.identity, restart=restart)
         journal.plan(item.key for item in checked_items(job, output))
         resumed, distinct = journal.counts()
         if resumed:
-            watcher.say(f"Resuming: {resumed:,} of {distinct:,} distinct rows are already decided.")
+            progress.say(f"Resuming: {resumed:,} of {distinct:,} distinct rows are already decided.")
         if resumed < distinct:
-            watcher.start(resumed, distinct)
-            asyncio.run(_decide(job, journal, connect, pace, watcher))
+            asyncio.run(connect_and_decide())
         summary = Summary(distinct, resumed)
         if distinct >= _SLOW_TO_WRITE:
-            watcher.say(f"Writing {' and '.join(map(str, output.paths))}.")
-        output.write(job, journal, summary, gated=bool(journal.fact(PROFILE) or journal.fact(_GATED)))
+            progress.say(f"Writing {' and '.join(map(str, output.paths))}.")
+        output.write(job, journal, summary, gated=is_gated(journal))
         journal.finish()
     return summary
 
@@ -62,7 +57,12 @@ def checked_items(job: Job, output: Output | None) -> Iterator[Item]:
         raise UsageError(f"{job.table.path} has a header and no rows")
 
 
-async def _decide(job: Job, journal: Journal, connect: Connect, pace: Pace, watcher: Watcher) -> None:
+def is_gated(journal: Journal) -> bool:
+    return bool(journal.fact(PROFILE) or journal.fact(_GATED))
+
+
+async def decide_rows(job: Job, journal: Journal, decider: Decider, pace: Pace, progress: Progress) -> None:
+    """Give a verdict to each planned state that has none."""
     in_flight: set[bytes] = set()
 
     def undecided(item: Item) -> bool:
@@ -75,12 +75,13 @@ async def _decide(job: Job, journal: Journal, connect: Connect, pace: Pace, watc
             journal.bind({_GATED: "yes"})
         journal.record(item.key, verdict)
         in_flight.remove(item.key)
-        watcher.advance()
+        advance()
 
-    async with connect() as decider:
-        asker = Asker(job, decider, journal.bind, watcher.say, pace.retry_for_s)
-        await asker.identify()
-        working = asyncio.create_task(for_each(job.items(), undecided, settle, pace.concurrency))
+    asker = Asker(job, Retrying(decider, pace.retry_for_s, progress, resumes=True), journal.bind)
+    await asker.identify()
+    done, total = journal.counts()
+    with progress.counting("Deciding", total, done) as advance:
+        working = asyncio.create_task(for_each(job.items(), settle, pace.concurrency, wanted=undecided, gradually=True))
         try:
             while not working.done():
                 await asyncio.wait([working], timeout=_SAVE_EVERY_S)

@@ -1,19 +1,16 @@
 """A results file while it is being written: rows are appended one by one, and a killed run is picked up again."""
 
-import hashlib
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from oneletter.bench.manifest import Manifest, manifest_path, now, read_manifest
 from oneletter.bench.rows import ResultRow, read_rows
 from oneletter.bench.tasks import Task
 from oneletter.errors import UsageError
-from oneletter.files import replacing
+from oneletter.files import check_outputs, locked, replacing
+from oneletter.jsonl import append_line, drop_cut_line
 
 _ELSEWHERE = "give another --results, or delete that run"
 
@@ -47,8 +44,7 @@ class ResultsFile:
         return None
 
     def append(self, row: ResultRow) -> None:
-        with self.path.open("ab") as file:
-            file.write(row.to_line())
+        append_line(self.path, row.to_line())
         self.note(row)
 
     def save(self, **changes: object) -> None:
@@ -64,7 +60,7 @@ class ResultsFile:
     def forget_failures(self) -> None:
         """Take out the rows that record a fault of the server, so that their items are asked again."""
         with replacing(self.path) as draft, draft.open("wb") as file:
-            file.writelines(row.to_line() for row in read_rows(self.path) if row.task_id not in self.failed)
+            file.writelines(row.to_line() + b"\n" for row in read_rows(self.path) if row.task_id not in self.failed)
         retried = self.manifest.n_retried + len(self.failed)
         self.done, self.failed = self.done - self.failed, set()
         self.save(n_retried=retried, finished_utc=None)
@@ -88,21 +84,13 @@ def _difference(old: Manifest, new: Manifest, *, answered: bool) -> str | None:
     return next((what for what, differs in differences.items() if differs), None)
 
 
-def _mend(path: Path) -> None:
-    """Drop the half of a line that a kill can leave. Its item is asked again."""
-    with path.open("rb+") as file:
-        whole = sum(len(line) for line in file if line.endswith(b"\n"))
-        if whole < file.tell():
-            file.truncate(whole)
-
-
 def _resume(path: Path, planned: Manifest, tasks: Mapping[str, Task]) -> ResultsFile:
     old = read_manifest(path)
     if old is None:
         raise UsageError(f"{path} exists, and without {manifest_path(path).name} it cannot be resumed", f"{_ELSEWHERE}")
     if what := _difference(old, planned, answered=False):
         raise UsageError(f"{path} holds a run with {what}", f"{_ELSEWHERE}")
-    _mend(path)
+    drop_cut_line(path)
     journal = ResultsFile(path, old)
     for row in read_rows(path, tasks) if path.stat().st_size else ():
         journal.note(row)
@@ -129,18 +117,9 @@ def _check_manifest_is_free(path: Path) -> None:
 @contextmanager
 def open_results(path: Path, planned: Manifest, tasks: Mapping[str, Task]) -> Iterator[ResultsFile]:
     """The run at `path` if it is the planned one, or a new run if there is none. Anything else is refused."""
-    if path.exists() and not path.is_file():
-        raise UsageError(f"{path} is not a file; --results names the file to write, such as run.jsonl")
     path.parent.mkdir(parents=True, exist_ok=True)
-    name = hashlib.sha256(bytes(manifest_path(path.resolve()))).hexdigest()[:16]
-    lock = FileLock(Path(tempfile.gettempdir()) / f"oneletter-bench-{name}.lock", blocking=False)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise UsageError(
-            f"another oneletter bench is writing {path}", "wait for it, or give another --results"
-        ) from None
-    try:
+    check_outputs([path])
+    with locked(manifest_path(path.resolve()), "wait for it, or give another --results"):
         if path.exists() and path.stat().st_size:
             yield _resume(path, planned, tasks)
         else:
@@ -148,5 +127,3 @@ def open_results(path: Path, planned: Manifest, tasks: Mapping[str, Task]) -> It
             planned.write(path)
             path.touch()
             yield ResultsFile(path, planned)
-    finally:
-        lock.release()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ValidationError
 
 from oneletter import __version__
 from oneletter.bench.rows import FORMAT, Format, Method
@@ -38,10 +38,8 @@ def _gpus() -> list[str]:
     return []
 
 
-class Hardware(BaseModel):
+class Hardware(BaseModel, frozen=True):
     """The machine that ran `bench`. Where the server is another one, `note` is the place to describe it."""
-
-    model_config = ConfigDict(frozen=True)
 
     system: str
     cpu: str
@@ -62,10 +60,8 @@ class Hardware(BaseModel):
         )
 
 
-class Manifest(BaseModel):
+class Manifest(BaseModel, frozen=True):
     """Fields that the harness's own manifest has keep its names."""
-
-    model_config = ConfigDict(frozen=True)
 
     format: Format = FORMAT
     oneletter: str = __version__

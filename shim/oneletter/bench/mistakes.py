@@ -10,9 +10,8 @@ from oneletter.bench.summary import Scorecard, calls
 from oneletter.bench.tasks import Task
 from oneletter.errors import printable
 from oneletter.letters.wording import as_text
-from oneletter.report.blocks import Block, Grid, Section, percent
+from oneletter.report.blocks import Block, Grid, Section, percent, write_page
 from oneletter.report.charts import reliability_chart, risk_chart
-from oneletter.report.page import write_page
 
 _MOST_ROWS = 25
 _EXCERPT = 300

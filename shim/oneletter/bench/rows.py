@@ -5,10 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, TypeAdapter, ValidationError
+from pydantic import AfterValidator, BaseModel, Field, JsonValue, TypeAdapter, ValidationError
 
 from oneletter.bench.tasks import QuestionType, Tags, Task, check_labels, tier_of
 from oneletter.errors import UsageError, printable
+from oneletter.files import check_version
 from oneletter.jsonl import Line, amend, read_lines
 from oneletter.wire.request import Probability
 
@@ -18,8 +19,10 @@ Method = Literal["readout", "written", "reasoned"]
 
 
 def _readable(version: int) -> int:
-    if version > FORMAT:
-        raise ValueError(f"version {version} is newer than this oneletter reads ({FORMAT}); upgrade oneletter")
+    try:
+        check_version("it", version, FORMAT)
+    except UsageError as error:
+        raise ValueError(error.message) from None  # pydantic's error gains the file and the line
     return version
 
 
@@ -30,9 +33,7 @@ _Count = Annotated[int, Field(ge=0, le=_MOST)]
 _COUNT: TypeAdapter[int] = TypeAdapter(_Count)
 
 
-class ResultRow(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class ResultRow(BaseModel, frozen=True):
     format: Format = Field(default=FORMAT, exclude=True)  # first, so that a newer row is refused as that; written last
 
     # The harness's fields, in its order.
@@ -111,7 +112,7 @@ class ResultRow(BaseModel):
         return counts
 
     def to_line(self) -> bytes:
-        return self.model_dump_json().encode()[:-1] + b',"format":%d}\n' % self.format
+        return self.model_dump_json().encode()[:-1] + b',"format":%d}' % self.format
 
 
 def task_fields(task: Task) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Asking a server every item of a task set, and recording each answer as the JevBench harness would."""
 
-import asyncio
 import hashlib
 import json
 import time
@@ -18,10 +17,13 @@ from oneletter.bench.journal import ResultsFile, open_results
 from oneletter.bench.manifest import Hardware, Manifest, now
 from oneletter.bench.methods import Elicitation, Native, Written
 from oneletter.bench.rows import Method, ResultRow, task_fields
-from oneletter.bench.tasks import Task, dataset_hash, file_hash, recognise
+from oneletter.bench.tasks import Task, dataset_hash, recognise
+from oneletter.concurrency import for_each
 from oneletter.decide.remote import error_from
 from oneletter.errors import EngineError, UsageError, printable
+from oneletter.files import file_hash
 from oneletter.http import Http, Response
+from oneletter.progress import SILENT, Progress
 from oneletter.wire.reply import Card
 
 _PROBE_TIMEOUT_S = 30
@@ -91,19 +93,19 @@ class _Runner:
     http: Http
     asker: Elicitation
     journal: ResultsFile
-    on_progress: Callable[[ResultsFile], None]
+    advance: Callable[[], None]
     rules: StopRules = field(default_factory=StopRules)
     stopped: str | None = None
     last_error: str | None = None
 
-    async def work(self, queue: Iterator[Task]) -> None:
-        while not self.stopped and (task := next(queue, None)):
-            row = await self._ask(task)
-            self.last_error = row.error or self.last_error
-            if not (stop := self.journal.stranger(row)):
-                self.journal.append(row)
-                self.on_progress(self.journal)
-            self.stopped = self.stopped or stop or self.rules.verdict(row)
+    async def work(self, task: Task) -> None:
+        """One try, by the harness's rule: a failure is a result."""
+        row = await self._ask(task)
+        self.last_error = row.error or self.last_error
+        if not (stop := self.journal.stranger(row)):
+            self.journal.append(row)
+            self.advance()
+        self.stopped = self.stopped or stop or self.rules.verdict(row)
 
     async def _ask(self, task: Task) -> ResultRow:
         request, response, started = self.asker.body(task), None, time.perf_counter()
@@ -165,32 +167,28 @@ def _queue(plan: BenchPlan, journal: ResultsFile) -> Iterator[Task]:
     return iter(sorted(left, key=lambda task: task.id in again))
 
 
-async def run(plan: BenchPlan, on_progress: Callable[[ResultsFile], None] = lambda _: None) -> Manifest:
+async def run(plan: BenchPlan, progress: Progress = SILENT) -> Manifest:
     """Start the run, or resume it. The manifest's `stopped` says why, if the stop rules ended it."""
     async with aclosing(Http(plan.endpoint, key=plan.key, timeout_s=plan.timeout_s)) as http:
         asker: Native | Written
         if plan.method == "readout":
             card, asker = await _card(http), Native(plan.model or "jev-latest", plan.options)
         else:
-            card, asker = (
-                None,
-                Written(plan.model or await _chat_model(http), plan.method == "reasoned", plan.max_tokens),
-            )
+            model = plan.model or await _chat_model(http)
+            card, asker = None, Written(model, plan.method == "reasoned", plan.max_tokens)
         planned = _manifest(plan, http.url, asker.model, card)
         with open_results(plan.results, planned, {task.id: task for task in plan.tasks}) as journal:
             queue = _queue(plan, journal)
-            on_progress(journal)
-            state = _Runner(plan, http, asker, journal, on_progress)
-            workers = [asyncio.create_task(state.work(queue)) for _ in range(plan.concurrency)]
-            try:
-                await asyncio.gather(*workers)
-            finally:
-                for worker in workers:
-                    worker.cancel()
-                nothing = (
-                    f"no item was answered: {state.last_error}"
-                    if journal.failed and journal.failed == journal.done
-                    else None
-                )
-                journal.close(state.stopped or nothing)
+            if journal.manifest.dataset:
+                progress.say(f"Recognised by its hash: {journal.manifest.dataset}.")
+            if journal.done:
+                progress.say(f"Resuming: {len(journal.done)} of {len(plan.tasks)} items have a row.")
+            with progress.counting("Items", len(plan.tasks), len(journal.done)) as advance:
+                runner = _Runner(plan, http, asker, journal, advance)
+                try:
+                    await for_each(queue, runner.work, plan.concurrency, wanted=lambda _: not runner.stopped)
+                finally:
+                    if journal.failed and journal.failed == journal.done:
+                        runner.stopped = runner.stopped or f"no item was answered: {runner.last_error}"
+                    journal.close(runner.stopped)
             return journal.manifest

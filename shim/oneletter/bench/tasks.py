@@ -1,17 +1,20 @@
-"""JevBench task files: one item a line, with its question and its gold answer."""
+"""Tasks, each with its question and its gold answer: from JevBench task files, or from a labelled table."""
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self, cast
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError, model_validator
 
 from oneletter.errors import UsageError, printable
 from oneletter.files import expanded
 from oneletter.jsonl import amend, in_bulk, read_lines
-from oneletter.wire.request import Probability, Text
+from oneletter.tables.labelled import labelled_rows
+from oneletter.tables.read import open_table
+from oneletter.tables.table import Hints
+from oneletter.wire.request import Probability, Question, Score, Text, read_questions
 
 QuestionType = Literal["noul", "choice", "score"]
 Tags = dict[str, str | int]
@@ -42,10 +45,8 @@ def check_labels(kind: QuestionType, labels: Sequence[str], expected: str | int 
         raise ValueError("expected is not one of the labels")
 
 
-class Task(BaseModel):
+class Task(BaseModel, frozen=True, strict=True):
     """The harness's nine fields. `question` and `provenance` stay as they were written: they are sent and hashed so."""
-
-    model_config = ConfigDict(frozen=True, strict=True)
 
     id: str = Field(min_length=1)
     family: str
@@ -115,11 +116,6 @@ def dataset_hash(tasks: Iterable[Task]) -> str:
     return digest.hexdigest()
 
 
-def file_hash(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def recognise(data_hash: str, file_hashes: Sequence[str] = ()) -> str | None:
     """The name of JevBench's public items, if these are all of them or whole files of them."""
     if data_hash == PUBLIC_231:
@@ -165,3 +161,42 @@ def read_tasks(paths: Sequence[Path]) -> list[Task]:
 def tasks_by_id(values: Sequence[str]) -> dict[str, Task] | None:
     """The items that an optional `--tasks` names."""
     return {task.id: task for task in read_tasks(task_paths(values))} if values else None
+
+
+def labelled_tasks(
+    path: Path, questions: Mapping[str, Question], columns: Sequence[str], hints: Hints
+) -> tuple[list[Task], int]:
+    """The tasks, whose ids name the row and the question, and how many label cells were empty."""
+    table = open_table(path, hints, expect=[*columns, *questions])
+    asked = {name: question.model_dump(exclude_none=True) for name, question in questions.items()}
+    tasks, empty = [], 0
+    for row, state, gold in labelled_rows(table, questions, columns):
+        empty += len(questions) - len(gold)
+        tasks += [
+            Task(
+                id=f"row-{row.number}:{name}",
+                family=name,
+                state=state,
+                question=asked[name],
+                labels=list(questions[name].outcomes),
+                expected=int(label) if isinstance(questions[name], Score) else label,
+                split="private",
+            )
+            for name, label in gold.items()
+        ]
+    if not tasks:
+        raise UsageError(f"{path} has no labelled rows", "put the right answers in a column named after each question")
+    return tasks, empty
+
+
+def open_tasks(
+    files: Sequence[Path], questions: Path | None, columns: Sequence[str], hints: Hints
+) -> tuple[list[Task], int]:
+    """What `--tasks` names: task files, or with `--questions` a labelled table. Also counts its empty label cells."""
+    if questions is None:
+        if columns or any(file.suffix.lower() in (".csv", ".tsv", ".xlsx") for file in files):
+            raise UsageError("a labelled table needs --questions, the file that says what to ask about each row")
+        return read_tasks(files), 0
+    if len(files) != 1:
+        raise UsageError("with --questions, --tasks names one labelled table")
+    return labelled_tasks(files[0], read_questions(questions), columns, hints)

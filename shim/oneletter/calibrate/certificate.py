@@ -22,6 +22,7 @@ CONFIDENCE = 0.95
 _THRESHOLDS = 40
 _ROUNDING = 1e-9
 _QUANTILES = (np.arange(8) + 0.5) / 8
+_DEVIATIONS = np.linspace(-1.5, 1.5, 5)
 
 
 def rows_needed(max_error: float) -> int:
@@ -62,18 +63,31 @@ def plan_thresholds(top: Floats, wrong: Flags, allowed: Ints, outcomes: int) -> 
     The highest thresholds are skipped, since so few rows reach them that one error would fail the first test. The
     lowest lies midway between the least sure row and a blind guess: at 0, no drift could ever change a gate.
     """
-    lowest = (top.min(initial=1, where=top > 0) + 1 / outcomes) / 2 - _ROUNDING
-    thresholds = np.unique(cuts(top, np.arange(1, _THRESHOLDS + 1) / _THRESHOLDS).clip(min=lowest))[::-1]
-    reached = top >= thresholds[:, None]
-    acted, errors = reached.sum(axis=1), reached @ expected_wrong(top, wrong)
-    held, share = len(allowed) - 1, acted / len(top)
-    # Neither the error rate nor how many held-out rows will reach a threshold is known: average over both.
-    rates = betaincinv(errors[:, None] + 1, (acted - errors)[:, None] + 1, _QUANTILES)
-    spread = held * np.sqrt(share * (1 - share) * (1 / len(top) + 1 / held))
-    counts = (held * share[:, None] + spread[:, None] * np.linspace(-1.5, 1.5, 5)).clip(0, held).astype(np.int64)
-    most = allowed[counts][:, :, None]
-    chance = np.where(most < 0, 0, bdtr(most.clip(min=0), counts[:, :, None], rates[:, None, :])).mean(axis=(1, 2))
-    return [float(each) for each in thresholds[chance.argmax() :]]
+    least_sure = top.min(initial=1, where=top > 0)
+    lowest = (least_sure + 1 / outcomes) / 2 - _ROUNDING
+    shares = np.arange(1, _THRESHOLDS + 1) / _THRESHOLDS
+    thresholds = np.unique(cuts(top, shares).clip(min=lowest))[::-1]
+    doubt = expected_wrong(top, wrong)
+    chances = [_chance_to_pass(doubt[top >= each], len(top), allowed) for each in thresholds]
+    first = int(np.argmax(chances))
+    return [float(each) for each in thresholds[first:]]
+
+
+def _chance_to_pass(doubt: Floats, rows: int, allowed: Ints) -> float:
+    """For a threshold that `len(doubt)` of the fitting `rows` reached, each with that chance of being wrong.
+
+    Neither its true error rate nor how many held-out rows will reach it is known, so this averages over both.
+    """
+    acted, errors = len(doubt), doubt.sum()
+    rates = betaincinv(errors + 1, acted - errors + 1, _QUANTILES)
+
+    held, share = len(allowed) - 1, acted / rows
+    spread = held * np.sqrt(share * (1 - share) * (1 / rows + 1 / held))
+    counts = (held * share + spread * _DEVIATIONS).clip(0, held).astype(np.int64)
+
+    most = allowed[counts][:, None]  # a line for each count, and a column for each rate
+    passing = bdtr(most.clip(min=0), counts[:, None], rates)
+    return float(np.where(most < 0, 0, passing).mean())
 
 
 def certify(thresholds: Sequence[float], top: Floats, wrong: Flags, max_error: float) -> Certificate | None:

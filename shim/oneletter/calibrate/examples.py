@@ -2,17 +2,14 @@
 
 import json
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from oneletter.decide.gates.profile import digest
 from oneletter.errors import UsageError
-from oneletter.tables.labels import Labels
-from oneletter.tables.read import open_table
+from oneletter.files import digest
+from oneletter.tables.labelled import labelled_rows
 from oneletter.tables.review import is_review
-from oneletter.tables.state import States, check_labelled, is_blank
-from oneletter.tables.table import Hints
+from oneletter.tables.table import Table
 from oneletter.wire.request import Question, Text
 
 
@@ -65,34 +62,17 @@ class Sample:
 
 
 def read_samples(
-    labelled: Path, reviews: Sequence[Path], questions: Mapping[str, Question], columns: Sequence[str], hints: Hints
+    labelled: Table, reviews: Sequence[Table], questions: Mapping[str, Question], columns: Sequence[str]
 ) -> dict[str, Sample]:
-    """`hints` describe `labelled`; review files were written by `batch`, and need none."""
     samples = {name: Sample() for name in questions}
-    tables: Iterable[tuple[Path, Hints, bool]] = [(labelled, hints, False), *((p, Hints(), True) for p in reviews)]
-    for path, its_hints, picked in tables:
-        for name, example in _examples(path, its_hints, questions, columns, picked=picked):
-            samples[name].add(example)
+    for table in (labelled, *reviews):
+        picked = table is not labelled
+        fair = not picked and not is_review(table)
+        for row, state, labels in labelled_rows(table, questions, columns, partial=picked):
+            for name, label in labels.items():
+                samples[name].add(Example(state, label, fair, table.where(row)))
     for name, sample in samples.items():
         if not sample.examples:
-            raise UsageError(f"{labelled} has no labels for the question {name!r}", "fill in its column, or drop it")
+            cause = f"{labelled.path} has no labels for the question {name!r}"
+            raise UsageError(cause, "fill in its column, or drop it")
     return samples
-
-
-def _examples(
-    path: Path, hints: Hints, questions: Mapping[str, Question], columns: Sequence[str], *, picked: bool
-) -> Iterator[tuple[str, Example]]:
-    table = open_table(path, hints, expect=[*columns, *questions])
-    for column in columns:
-        if table.find(column) in {table.find(name) for name in questions} - {None}:
-            raise UsageError(f"--column {column} holds labels, which would show the model its answers")
-    states, labels = States(table, columns, questions=questions), Labels(table, questions, partial=picked)
-    fair = not picked and not is_review(table)
-    for row in table.rows():
-        state, gold = states.of(row), labels.of(row)
-        if gold and is_blank(state):
-            raise UsageError(f"{table.where(row)}: a label with no text to judge", "fill the row in, or delete it")
-        if gold:
-            check_labelled(state, table.where(row))
-        for name, label in gold.items():
-            yield name, Example(state, label, fair, table.where(row))

@@ -1,7 +1,7 @@
-"""A whole run of `oneletter calibrate`: read what is missing, calibrate each question, and assemble the profile."""
+"""A whole calibration: read what is missing, calibrate each question, and assemble the profile."""
 
-import os
-from collections.abc import Callable, Mapping, Sequence
+import asyncio
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,8 +10,10 @@ from oneletter.calibrate.journal import ReadsFile, Source, open_reads
 from oneletter.calibrate.procedure import Evidence, Goal, Outcome, calibrate
 from oneletter.calibrate.reading import Allowance, Query, identify, missing, queries, read_all, recall
 from oneletter.decide.decider import Decider
-from oneletter.decide.gates.profile import Calibrated, Profile, Stage, load_profile, question_digest
+from oneletter.decide.gates.profile import Calibrated, Profile, Stage, question_digest
+from oneletter.decide.retrying import RETRY_FOR_S, Retrying
 from oneletter.errors import EngineError, SetupError, UsageError, printable
+from oneletter.progress import SILENT, Progress
 from oneletter.wire.reply import Step
 from oneletter.wire.request import Question
 
@@ -42,6 +44,7 @@ class Calibration:
     effort: Allowance = Allowance()  # noqa: RUF009 - frozen
     model: str | None = None
     concurrency: int = 8
+    retry_for_s: float = RETRY_FOR_S
 
     def __post_init__(self) -> None:
         first: dict[str, str] = {}
@@ -49,25 +52,25 @@ class Calibration:
             if (twin := first.setdefault(question_digest(question), name)) != name:
                 raise UsageError(f"the questions {twin!r} and {name!r} are the same but for their ids", "drop one")
 
-    async def read(self, decider: Decider, on_progress: Callable[[int, int], None] = lambda *_: None) -> bool:
-        """Make the reads that the file lacks. False where the server is away and was not needed."""
+    async def run(self, decider: Decider, goal: Goal, progress: Progress, earlier: Profile | None = None) -> Result:
+        await self.read(Retrying(decider, self.retry_for_s, progress, resumes=True), progress)
+        return await asyncio.to_thread(self.fit, goal, earlier)
+
+    async def read(self, decider: Decider, progress: Progress = SILENT) -> None:
+        """Make the reads that the file lacks. If it lacks none, the server need not be there."""
         examples = {name: sample.examples for name, sample in self.samples.items()}
         with open_reads(self.reads) as journal:
             try:
-                journal.switch(await identify(decider, self.model))
+                source = await identify(decider, self.model)
             except (EngineError, SetupError):
-                source = journal.source
-                if (
-                    source
-                    and self.model in (None, source.model)
-                    and not missing(examples, self._asked(source), journal)
-                ):
-                    return False
-                raise
-            assert journal.source is not None
-            work = missing(examples, self._asked(journal.source), journal, too_long=True)
-            await read_all(decider, work, journal, concurrency=self.concurrency, on_progress=on_progress)
-        return True
+                known = journal.source
+                if not known or self.model not in (None, known.model) or missing(examples, self._asked(known), journal):
+                    raise
+                progress.say(f"The server is not answering; {self.reads} holds every read that is needed.")
+                return
+            journal.switch(source)
+            work = missing(examples, self._asked(source), journal, too_long=True)
+            await read_all(decider, work, journal, self.concurrency, progress)
 
     def fit(self, goal: Goal, earlier: Profile | None = None) -> Result:
         """Calibrate from the reads file alone. An earlier profile for the same model hands on its temperatures."""
@@ -106,24 +109,6 @@ class Calibration:
             stages=stages,
         )
         return Lesson(calibrated, outcome, _notes(sample, evidence, [example.where for example in too_long]))
-
-
-def check_outputs(profile: Path, others: Sequence[Path], *, inputs: Sequence[Path]) -> Profile | None:
-    """Refuse, before any model time is spent, a path that cannot be written or that would cost the user a file.
-
-    Returns the profile that is about to be replaced.
-    """
-    taken = {os.path.realpath(path) for path in inputs}
-    for path in (profile, *others):
-        if os.path.realpath(path) in taken:
-            raise UsageError(f"{path} is named for two purposes", "give each file its own name")
-        if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-            raise UsageError(f"cannot write {path}", "name a file in a folder that exists and can be written to")
-        taken.add(os.path.realpath(path))
-    try:
-        return load_profile(profile) if profile.exists() and profile.stat().st_size else None
-    except UsageError:
-        raise UsageError(f"{profile} exists and is not a profile that we can read", "give another --out") from None
 
 
 def _some(names: list[str]) -> str:

@@ -5,17 +5,17 @@ hash of its state.
 """
 
 import json
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
-from typing import Annotated, BinaryIO
+from typing import Annotated
 
-from filelock import FileLock, Timeout
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
-from oneletter.decide.gates.profile import digest
 from oneletter.errors import UsageError
+from oneletter.files import check_version, locked
+from oneletter.jsonl import append_line, drop_cut_line, read_lines
 
 FORMAT = "oneletter-reads"
 VERSION = 1
@@ -23,10 +23,8 @@ VERSION = 1
 Key = tuple[str, str]
 
 
-class Source(BaseModel):
+class Source(BaseModel, frozen=True):
     """The model that gave the reads which follow."""
-
-    model_config = ConfigDict(frozen=True)
 
     model: str
     fingerprint: str
@@ -34,9 +32,7 @@ class Source(BaseModel):
     relayed: bool = False
 
 
-class Read(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class Read(BaseModel, frozen=True):
     row: str
     asked: str = Field(description="A digest of the question and the options that it was sent with.")
     logprobs: list[Annotated[float, Field(allow_inf_nan=False)]] | None = Field(
@@ -52,10 +48,9 @@ _LINE: TypeAdapter[Read | Source] = TypeAdapter(Read | Source)
 
 
 class ReadsFile:
-    def __init__(self, path: Path, file: BinaryIO) -> None:
+    def __init__(self, path: Path) -> None:
         self.path = path
         self.source: Source | None = None
-        self._file = file
         self._reads: dict[Source | None, dict[Key, Read]] = {}
         self._load()
 
@@ -73,7 +68,7 @@ class ReadsFile:
             self.add(source)
 
     def add(self, entry: Read | Source) -> None:
-        self._write(entry.model_dump_json(exclude_defaults=True))
+        append_line(self.path, entry.model_dump_json(exclude_defaults=True).encode())
         self._remember(entry)
 
     def _remember(self, entry: Read | Source) -> None:
@@ -82,46 +77,28 @@ class ReadsFile:
         else:
             self.reads[entry.row, entry.asked] = entry
 
-    def _write(self, line: str) -> None:
-        self._file.write(line.encode() + b"\n")
-        self._file.flush()
-
     def _load(self) -> None:
-        self._file.seek(0)
-        if not (header := self._file.readline(1024)):
-            self._write(json.dumps({"format": FORMAT, "version": VERSION}))
+        if not self.path.exists() or not self.path.stat().st_size:
+            append_line(self.path, json.dumps({"format": FORMAT, "version": VERSION}).encode())
             return
-        self._check(header)
-        whole = len(header)
-        for number, line in enumerate(self._file, start=2):
-            if not line.endswith(b"\n"):  # cut short by a crash: that row is read again
-                self._file.truncate(whole)
-                break
+        self._check_header()
+        drop_cut_line(self.path)  # that row is read again
+        for line in islice(read_lines(self.path), 1, None):
             try:
-                self._remember(_LINE.validate_json(line))
+                self._remember(_LINE.validate_json(line.data))
             except ValidationError:
-                raise UsageError(f"{self.path}:{number}: not a recorded read", "delete that line") from None
-            whole += len(line)
+                raise UsageError(f"{self.path}:{line.number}: not a recorded read", "delete that line") from None
 
-    def _check(self, line: bytes) -> None:
-        try:
-            header = json.loads(line)
-        except ValueError:
-            header = None
+    def _check_header(self) -> None:
+        header = None
+        with self.path.open("rb") as file, suppress(ValueError):
+            header = json.loads(file.readline(1024))
         if not isinstance(header, dict) or header.get("format") != FORMAT:
             raise UsageError(f"{self.path} exists and is not a reads file", "choose another with --reads")
-        if header.get("version") != VERSION:
-            raise UsageError(
-                f"{self.path} has format version {header.get('version')} and this release reads {VERSION}",
-                "upgrade oneletter",
-            )
+        check_version(self.path, header.get("version"), VERSION)
 
 
 @contextmanager
 def open_reads(path: Path) -> Iterator[ReadsFile]:
-    lock = Path(tempfile.gettempdir(), f"oneletter-reads-{digest(str(path.resolve()))}.lock")
-    try:
-        with FileLock(lock, timeout=0), path.open("a+b") as file:
-            yield ReadsFile(path, file)
-    except Timeout:
-        raise UsageError(f"another run is writing {path}", "wait for it, or choose another with --reads") from None
+    with locked(path, "wait for it, or choose another with --reads"):
+        yield ReadsFile(path)

@@ -1,9 +1,7 @@
 """Ask the model about each example once for each step, and recall what it said."""
 
-import asyncio
-import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
@@ -14,10 +12,13 @@ from oneletter.calibrate.examples import Example
 from oneletter.calibrate.journal import Read, ReadsFile, Source
 from oneletter.calibrate.policy import Reads
 from oneletter.calibrate.procedure import Evidence
+from oneletter.concurrency import for_each
 from oneletter.decide.decider import Decider
 from oneletter.decide.gates.correction import normalised
-from oneletter.decide.gates.profile import LADDER, digest, question_digest
-from oneletter.errors import ContextOverflow, InvalidRequest, SetupError, UsageError
+from oneletter.decide.gates.profile import LADDER, question_digest
+from oneletter.errors import ContextOverflow, InvalidRequest, SetupError, Unanswerable, UsageError
+from oneletter.files import digest
+from oneletter.progress import Progress
 from oneletter.wire.reply import Reply, Step
 from oneletter.wire.request import Choice, Options, Question, Reason, Request
 
@@ -92,62 +93,54 @@ def missing(
     for name, steps in asked.items():
         for example in examples[name]:
             key = example.key
-            for asking in steps.values():
-                if (key, asking.key) not in journal.reads or (too_long and not journal.answered((key, asking.key))):
-                    work.setdefault(key, []).append((example, asking))
+            for query in steps.values():
+                if (key, query.key) not in journal.reads or (too_long and not journal.answered((key, query.key))):
+                    work.setdefault(key, []).append((example, query))
     return list(work.values())
 
 
-async def read_all(
-    decider: Decider, work: Work, journal: ReadsFile, *, concurrency: int, on_progress: Callable[[int, int], None]
-) -> None:
-    done, total = itertools.count(1), sum(map(len, work))
+async def read_all(decider: Decider, work: Work, journal: ReadsFile, concurrency: int, progress: Progress) -> None:
+    async def read_row(row: list[tuple[Example, Query]]) -> None:
+        for example, query in row:
+            if not journal.answered((example.key, query.key)):
+                await _read(decider, example, query, journal)
+            advance()
 
-    async def run(rows: Iterator[list[tuple[Example, Query]]]) -> None:
-        for row in rows:
-            for example, asking in row:
-                if not journal.answered((example.key, asking.key)):
-                    await _read(decider, example, asking, journal)
-                on_progress(next(done), total)
-
-    await run(iter(work[:1]))  # alone, so that the options are cached before the rest arrive
-    rest = iter(work[1:])
-    try:
-        async with asyncio.TaskGroup() as group:
-            for _ in range(concurrency):
-                group.create_task(run(rest))
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
+    with progress.counting("Reading", sum(map(len, work))) as advance:
+        await for_each(work[:1], read_row, 1)  # alone, so that the options are cached before the rest arrive
+        await for_each(work[1:], read_row, concurrency)
 
 
-async def _read(decider: Decider, example: Example, asking: Query, journal: ReadsFile) -> None:
+async def _read(decider: Decider, example: Example, query: Query, journal: ReadsFile) -> None:
     assert journal.source is not None
-    options = asking.options.model_copy(update={"priority": "bulk"})
+    options = query.options.model_copy(update={"priority": "bulk"})
     request = Request(
-        state=example.state, model=journal.source.model, questions=dict(asking.questions), x_options=options
+        state=example.state, model=journal.source.model, questions=dict(query.questions), x_options=options
     )
     try:
         reply = await decider.decide(request)
+    except Unanswerable as error:
+        raise Unanswerable(f"{example.where}: {error.cause}", error.fix) from None
     except InvalidRequest as error:
         if not any(problem.type == ContextOverflow.kind for problem in error.problems):
             raise UsageError(f"{example.where}: {error.message}") from None
-        if (example.key, asking.key) not in journal.reads:
-            journal.add(Read(row=example.key, asked=asking.key, logprobs=None))
+        if (example.key, query.key) not in journal.reads:
+            journal.add(Read(row=example.key, asked=query.key, logprobs=None))
         return
     if reply.x_fingerprint not in (None, journal.source.fingerprint):
         raise SetupError("the server changed its model or prompt during the run", "run the command again")
-    for name in asking.questions:
-        journal.add(_recorded(example, replace(asking, name=name), reply))
+    for name in query.questions:
+        journal.add(_recorded(example, replace(query, name=name), reply))
 
 
-def _recorded(example: Example, asking: Query, reply: Reply) -> Read:
-    answer, usage, sharing = reply.answers[asking.name], reply.usage, len(asking.questions)
+def _recorded(example: Example, query: Query, reply: Reply) -> Read:
+    answer, usage, sharing = reply.answers[query.name], reply.usage, len(query.questions)
     named, mass = answer.probabilities, answer.x_label_mass or 1.0
     computed = usage.input_tokens if usage.x_computed_tokens is None else usage.x_computed_tokens
     return Read(
         row=example.key,
-        asked=asking.key,
-        logprobs=[math.log(max(named[each] * mass, _SMALLEST)) for each in asking.questions[asking.name].outcomes],
+        asked=query.key,
+        logprobs=[math.log(max(named[each] * mass, _SMALLEST)) for each in query.questions[query.name].outcomes],
         tokens=(computed + (usage.x_reasoning_tokens or 0)) / sharing,
         cached=(usage.x_cached_tokens or 0) / sharing,
         reads=(usage.x_reads or sharing) / sharing,
@@ -169,7 +162,7 @@ def recall(
     kept: list[tuple[Example, list[Read]]] = []
     too_long = []
     for example in examples:
-        reads = [_fairly_priced(example.key, asking, sharing, journal) for asking in asked.values()]
+        reads = [_fairly_priced(example.key, query, sharing, journal) for query in asked.values()]
         if any(read.logprobs is None for read in reads):
             too_long.append(example)
         elif any(len(read.logprobs or ()) != len(question.outcomes) for read in reads):
@@ -184,10 +177,10 @@ def recall(
     return Evidence(question.outcomes, labels, fair, steps), too_long
 
 
-def _fairly_priced(row: str, asking: Query, sharing: Sequence[Query], journal: ReadsFile) -> Read:
+def _fairly_priced(row: str, query: Query, sharing: Sequence[Query], journal: ReadsFile) -> Read:
     """Whichever question came first paid for the state. Spread that, or it alone would shun the plain read."""
-    read = journal.reads[row, asking.key]
-    if asking not in sharing:
+    read = journal.reads[row, query.key]
+    if query not in sharing:
         return read
     others = [each for other in sharing if (each := journal.reads.get((row, other.key))) and each.logprobs]
     spared = read.cached - fmean(each.cached for each in others or [read])

@@ -10,8 +10,7 @@ from oneletter.calibrate.policy import Answers, Forecast
 from oneletter.calibrate.procedure import Outcome, as_given
 from oneletter.decide.gates.correction import Kind
 from oneletter.report import stats
-from oneletter.report.blocks import Block, Grid, Section, number, percent
-from oneletter.report.page import write_page
+from oneletter.report.blocks import Block, Grid, Section, number, percent, write_page
 from oneletter.wire.reply import Step
 
 _PROMISE = (

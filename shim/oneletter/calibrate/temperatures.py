@@ -10,9 +10,11 @@ from scipy.special import logsumexp
 from oneletter.bench.manifest import manifest_path, read_manifest
 from oneletter.bench.rows import ResultRow, read_rows
 from oneletter.calibrate.fitting import FOLDS, clearly_lower
+from oneletter.calibrate.outputs import to_be_replaced
 from oneletter.decide.gates.correction import Floats, centred
-from oneletter.decide.gates.profile import Profile, QuestionType
+from oneletter.decide.gates.profile import Profile, QuestionType, load_profile, save_profile
 from oneletter.errors import UsageError
+from oneletter.files import check_outputs
 from oneletter.report.blocks import Grid, Section, number
 
 MIN_ROWS = 50
@@ -29,6 +31,17 @@ class Tempered:
     log_loss_after: float | None
 
 
+def write_temperatures(results: Path, out: Path, base: Path | None) -> dict[QuestionType, Tempered]:
+    check_outputs([out], [results])
+    earlier = to_be_replaced(out)
+    if base is None and earlier and earlier.questions:
+        raise UsageError(f"{out} holds calibrated questions", f"keep them with --base {out}, or give another --out")
+    empty, rows = read_run(results)
+    fitted = fit_temperatures(rows)
+    save_profile(with_temperatures(load_profile(base) if base else empty, empty, fitted), out)
+    return fitted
+
+
 def read_run(results: Path) -> tuple[Profile, list[ResultRow]]:
     """An empty profile for the model that made a run, and the run's scored rows."""
     rows = [row for row in read_rows(results) if row.probs and row.gold is not None]
@@ -38,9 +51,7 @@ def read_run(results: Path) -> tuple[Profile, list[ResultRow]]:
             f"{manifest_path(results)} must hold a fingerprint", "run `oneletter bench` against a oneletter server"
         )
     if "profile" in manifest.server.get("settings", {}) and not manifest.request_options.get("raw"):
-        raise UsageError(
-            f"""{results} was already corrected by a profile""", """run it with --options '{"raw": true}'"""
-        )
+        raise UsageError(f"{results} was already corrected by a profile", """run it with --options '{"raw": true}'""")
     if not rows:
         raise UsageError(f"{results} has no answered item with a gold answer")
     return Profile(model=str(manifest.server.get("model")), fingerprint=manifest.fingerprint), rows

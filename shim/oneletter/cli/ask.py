@@ -3,7 +3,6 @@
 import asyncio
 import os
 import sys
-from contextlib import aclosing
 from pathlib import Path
 from typing import Annotated
 
@@ -11,18 +10,16 @@ import typer
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
-from oneletter.cli.common import DEFAULT_ENDPOINT, AsJson, Key, stderr, stdout
-from oneletter.cli.settings import with_settings
-from oneletter.decide.connect import open_decider
-from oneletter.decide.remote import Remote
+from oneletter.cli.flags import AsJson, Key, flag, stdout, with_settings
+from oneletter.decide.connect import DEFAULT_ENDPOINT, Server, open_decider
 from oneletter.errors import EngineUnreachable, InvalidRequest, UsageError
 from oneletter.files import decode
 from oneletter.letters.answers import top_outcome
 from oneletter.letters.wording import as_text
+from oneletter.progress import stderr
 from oneletter.settings import Settings
-from oneletter.wire.questions import read_questions
 from oneletter.wire.reply import Reply, ScoreAnswer
-from oneletter.wire.request import Request, parse_request
+from oneletter.wire.request import Request, parse_request, read_questions
 
 app = typer.Typer()
 
@@ -37,8 +34,8 @@ def ask(
     question: Annotated[str | None, typer.Argument(help="A yes/no question, unless options or levels follow.")] = None,
     option: Annotated[list[str] | None, typer.Option("--option", "-o", help="An option: NAME or NAME=MEANING.")] = None,
     level: Annotated[list[str] | None, typer.Option("--level", "-l", help="A level of a score, lowest first.")] = None,
-    questions: Annotated[Path | None, typer.Option(metavar="FILE", help="Questions as JSON or YAML, instead.")] = None,
-    endpoint: Annotated[str | None, typer.Option(metavar="URL", help="The server to ask.")] = None,
+    questions: Annotated[Path | None, flag("FILE", "Questions as JSON or YAML, instead.")] = None,
+    endpoint: Annotated[str | None, flag("URL", "The server to ask.")] = None,
     key: Key = None,
     as_json: AsJson = False,
 ) -> None:
@@ -82,7 +79,7 @@ async def _decide(request: Request, settings: Settings, endpoint: str | None, ke
         stderr.print("--vllm and --profile are not used: the server at --endpoint answers with its own.")
     if endpoint or not (settings.vllm or settings.model or settings.profile or settings.backends):
         try:
-            async with aclosing(Remote(endpoint or DEFAULT_ENDPOINT, key=key)) as server:
+            async with open_decider(Server(endpoint or DEFAULT_ENDPOINT, key)) as server:
                 return await server.decide(request)
         except EngineUnreachable:
             if endpoint:

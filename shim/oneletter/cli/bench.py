@@ -4,28 +4,24 @@ import asyncio
 import json
 import shlex
 import sys
-import time
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from oneletter.bench import harness, retrieval, runner
-from oneletter.bench.journal import ResultsFile
-from oneletter.bench.labelled import open_tasks
-from oneletter.bench.manifest import Manifest
 from oneletter.bench.rows import Method
-from oneletter.bench.tasks import task_paths
-from oneletter.cli import tables
-from oneletter.cli.common import DEFAULT_ENDPOINT, Endpoint, Key, progress, stderr
+from oneletter.bench.tasks import open_tasks, task_paths
+from oneletter.cli.flags import Columns, Endpoint, Key, flag, with_hints
+from oneletter.decide.connect import DEFAULT_ENDPOINT
 from oneletter.errors import InvalidRequest, UsageError, printable
 from oneletter.files import replacing
+from oneletter.progress import Progress, stderr
 from oneletter.tables.table import Hints
 from oneletter.wire.request import Options, validate
 
 app = typer.Typer()
 _STOPPED = 3  # the harness's exit status for a run that it gave up
-_LOG_EVERY_S = 30
 _SIZES = ",".join(map(str, retrieval.SIZES))
 
 
@@ -40,39 +36,17 @@ def _options(text: str | None) -> dict[str, Any]:
     return dict(given)
 
 
-def _run(plan: runner.BenchPlan) -> Manifest:
-    """With a bar in a terminal, and a line now and then in a log."""
-    with progress() as bar:
-        job, told = bar.add_task("items", total=len(plan.tasks)), 0.0
-
-        def show(journal: ResultsFile) -> None:
-            nonlocal told
-            done = len(journal.done)
-            bar.update(job, completed=done)
-            if not told and journal.manifest.dataset:
-                stderr.print(f"Recognised by its hash: {journal.manifest.dataset}.")
-            if not told and done:
-                stderr.print(f"Resuming: {done} of {len(plan.tasks)} items have a row.")
-            if not told or time.monotonic() - told > _LOG_EVERY_S:
-                if told and not stderr.is_terminal:
-                    stderr.print(f"{done} of {len(plan.tasks)} items")
-                told = time.monotonic()
-
-        return asyncio.run(runner.run(plan, show))
-
-
 @app.command(context_settings={"allow_extra_args": True})  # what a shell makes of --tasks public/*.jsonl
+@with_hints
 def bench(
+    hints: Hints,
     context: typer.Context,
-    tasks: Annotated[
-        list[str],
-        typer.Option(metavar="FILES", help="JevBench task files or a folder of them; or a labelled table."),
-    ],
-    results: Annotated[Path, typer.Option(metavar="FILE", help="The rows to write. An unfinished run is resumed.")],
+    tasks: Annotated[list[str], flag("FILES", "JevBench task files or a folder of them; or a labelled table.")],
+    results: Annotated[Path, flag("FILE", "The rows to write. An unfinished run is resumed.")],
     endpoint: Endpoint = DEFAULT_ENDPOINT,
     key: Key = None,
-    model: Annotated[str | None, typer.Option(metavar="NAME", help="The model to ask for.")] = None,
-    options: Annotated[str | None, typer.Option(metavar="JSON", help="Sent as each request's x_options.")] = None,
+    model: Annotated[str | None, flag("NAME", "The model to ask for.")] = None,
+    options: Annotated[str | None, flag("JSON", "Sent as each request's x_options.")] = None,
     concurrency: Annotated[int, typer.Option(min=1, max=1024, help="Requests in flight.")] = 1,
     timeout: Annotated[
         float, typer.Option(min=0.001, max=86_400, help="Seconds to wait for one answer.")
@@ -83,25 +57,16 @@ def bench(
         Method, typer.Option(help="written and reasoned are baselines: --endpoint is then vLLM itself.")
     ] = "readout",
     max_tokens: Annotated[int, typer.Option(min=1, help="The most that a baseline may write for one item.")] = 4096,
-    raw_dir: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Keep each request and reply here, text included.")
-    ] = None,
-    hardware: Annotated[str | None, typer.Option(metavar="TEXT", help="The server's hardware, for the record.")] = None,
-    questions: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="What to ask about each row of a labelled table.")
-    ] = None,
-    column: tables.Columns = None,
-    encoding: tables.Encoding = None,
-    delimiter: tables.Delimiter = None,
-    header_row: tables.HeaderRow = None,
-    sheet: tables.Sheet = None,
-    no_quotes: tables.NoQuotes = False,
+    raw_dir: Annotated[Path | None, flag("DIR", "Keep each request and reply here, text included.")] = None,
+    hardware: Annotated[str | None, flag("TEXT", "The server's hardware, for the record.")] = None,
+    questions: Annotated[Path | None, flag("FILE", "What to ask about each row of a labelled table.")] = None,
+    column: Columns = None,
 ) -> None:
     """Ask a server every item of a task set, and record one row for each."""
     if options and method != "readout":
         raise UsageError("--options goes with --method readout only")
     files = task_paths([*tasks, *context.args])
-    items, empty = open_tasks(files, questions, column or [], Hints(encoding, delimiter, header_row, sheet, no_quotes))
+    items, empty = open_tasks(files, questions, column or [], hints)
     if empty:
         stderr.print(f"Left out {empty} empty label cells.")
     plan = runner.BenchPlan(
@@ -121,7 +86,7 @@ def bench(
         raw_dir=raw_dir,
         hardware=hardware,
     )
-    manifest = _run(plan)
+    manifest = asyncio.run(runner.run(plan, Progress()))
     if manifest.stopped:
         why = printable(manifest.stopped.rstrip("."), 800)
         stderr.print(f"oneletter: stopped: {why}. Once that is fixed, the same command resumes the run.")
@@ -133,8 +98,8 @@ def bench(
 
 @app.command()
 def suite(
-    out: Annotated[Path | None, typer.Option(metavar="FILE", help="The task file to write; else stdout.")] = None,
-    sizes: Annotated[str, typer.Option(metavar="LIST", help="State sizes, in characters.")] = _SIZES,
+    out: Annotated[Path | None, flag("FILE", "The task file to write; else stdout.")] = None,
+    sizes: Annotated[str, flag("LIST", "State sizes, in characters.")] = _SIZES,
     count: Annotated[int, typer.Option(min=1, max=1000, help="Look-ups of each kind at each size.")] = 2,
     seed: Annotated[int, typer.Option(help="The same seed gives the same items.")] = 0,
     abstain: Annotated[

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from oneletter.cli.common import AsJson, stdout
+from oneletter.cli.flags import AsJson, flag, stdout
 from oneletter.cli.up import RECIPE_HELP, DraftVocab, Overrides, PleTable, ShimPort, Switches, VllmPort, overrides_from
 from oneletter.deploy.doctor import report
 from oneletter.deploy.machine import this_machine
@@ -19,10 +19,8 @@ def doctor(
     recipe: Annotated[
         str | None, typer.Argument(metavar="[RECIPE]", help=f"{RECIPE_HELP} Default: the one that fits this machine.")
     ] = None,
-    vllm: Annotated[str | None, typer.Option(metavar="URL", envvar="SHIM_VLLM", help="A running vLLM to test.")] = None,
-    model: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The name that --vllm serves; with a recipe, as for `up`.")
-    ] = None,
+    vllm: Annotated[str | None, flag("URL", "A running vLLM to test.", envvar="SHIM_VLLM")] = None,
+    model: Annotated[str | None, flag("NAME", "The name that --vllm serves; with a recipe, as for `up`.")] = None,
     switches: Switches = None,
     overrides: Overrides = None,
     port: ShimPort = None,

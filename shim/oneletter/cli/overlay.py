@@ -6,9 +6,10 @@ from typing import Annotated
 
 import typer
 
-from oneletter.cli.common import AsJson, stderr, stdout
+from oneletter.cli.flags import AsJson, flag, stdout
 from oneletter.deploy import overlay
 from oneletter.errors import UsageError
+from oneletter.progress import stderr
 
 app = typer.Typer()
 commands = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
@@ -17,15 +18,13 @@ app.add_typer(commands, name="overlay", help="Build, check or install the patche
 Name = Annotated[
     str, typer.Argument(metavar="NAME", help="`current` (our edits to vLLM 0.35.0) or `filed` (swanOne's nine files).")
 ]
-Image = Annotated[
-    str | None, typer.Option("--image", metavar="IMAGE", help="A Docker image whose vLLM must fit the overlay.")
-]
+Image = Annotated[str | None, flag("IMAGE", "A Docker image whose vLLM must fit the overlay.", "--image")]
 Installed = Annotated[
     Path | None,
-    typer.Option(
+    flag(
+        "DIR",
+        "A `vllm` package folder, its parent or its virtual environment. [default: the vLLM beside oneletter]",
         "--to",
-        metavar="DIR",
-        help="A `vllm` package folder, its parent or its virtual environment. [default: the vLLM beside oneletter]",
     ),
 ]
 
@@ -33,20 +32,18 @@ Installed = Annotated[
 @commands.command()
 def build(
     name: Name,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
+    out: Annotated[Path, flag("DIR", "The folder to write.")],
     source: Annotated[
         Path | None,
-        typer.Option(
-            "--from",
-            metavar="SOURCE",
-            help="For `current`, a wheel or an installed vLLM, in place of --image. For `filed`, a clone of "
+        flag(
+            "SOURCE",
+            "For `current`, a wheel or an installed vLLM, in place of --image. For `filed`, a clone of "
             "swanone-recipe, in place of a download.",
+            "--from",
         ),
     ] = None,
     image: Image = None,
-    draft_vocab: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also write the draft vocabulary that `filed` pins.")
-    ] = None,
+    draft_vocab: Annotated[Path | None, flag("FILE", "Also write the draft vocabulary that `filed` pins.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Write the files to mount, and print each as HOST:TARGET."""
@@ -81,8 +78,7 @@ def apply(
     name: Name,
     vllm: Installed = None,
     clone: Annotated[
-        Path | None,
-        typer.Option("--from", metavar="CLONE", help="For `filed`, a clone of swanone-recipe or a built folder."),
+        Path | None, flag("CLONE", "For `filed`, a clone of swanone-recipe or a built folder.", "--from")
     ] = None,
 ) -> None:
     """Lay the overlay over an installed vLLM, keeping the stock files."""

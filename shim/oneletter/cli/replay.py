@@ -2,16 +2,16 @@
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import aclosing
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from oneletter.cli.common import DEFAULT_ENDPOINT, AsJson, Endpoint, Key, progress, stdout
-from oneletter.decide.remote import Remote
+from oneletter.cli.flags import AsJson, Endpoint, Key, RetryFor, flag, stdout
+from oneletter.decide.connect import DEFAULT_ENDPOINT, Server, open_decider
+from oneletter.decide.retrying import RETRY_FOR_S
 from oneletter.errors import EngineError, UsageError, printable
+from oneletter.progress import Progress
 from oneletter.replay import Change, Differences, Log, Replay, TopAnswer
 
 app = typer.Typer()
@@ -23,20 +23,20 @@ _SHOWN = 20
 def replay(
     log: Annotated[Path, typer.Argument(metavar="LOG", help="A decision log, from `serve --record`.")],
     endpoint: Endpoint = DEFAULT_ENDPOINT,
-    model: Annotated[str | None, typer.Option(metavar="NAME", help="Ask this model, not the recorded one.")] = None,
-    ids: Annotated[list[str] | None, typer.Option("--id", metavar="ID", help="Only this request; repeatable.")] = None,
-    tolerance: Annotated[
-        float, typer.Option(metavar="P", help="List an answer whose probabilities moved by more than this.")
-    ] = 0.05,
+    model: Annotated[str | None, flag("NAME", "Ask this model, not the recorded one.")] = None,
+    ids: Annotated[list[str] | None, flag("ID", "Only this request; repeatable.", "--id")] = None,
+    tolerance: Annotated[float, flag("P", "List an answer whose probabilities moved by more than this.")] = 0.05,
     check: Annotated[bool, typer.Option("--check", help="Exit with 1 if anything is listed or refused.")] = False,
-    concurrency: Annotated[int, typer.Option(metavar="N", min=1, max=1024, help="Requests in flight.")] = 4,
+    concurrency: Annotated[int, flag("N", "Requests in flight.", min=1, max=1024)] = 4,
+    retry_for: RetryFor = RETRY_FOR_S,
     key: Key = None,
     as_json: AsJson = False,
 ) -> None:
     """Ask a decision log's requests again, and show what changed: answers, gates and probabilities."""
     if not 0 <= tolerance <= 1:
         raise UsageError("--tolerance is a probability, from 0 to 1")
-    report = asyncio.run(_run(Replay(Log(log, ids or ()), model, tolerance), Remote(endpoint, key=key), concurrency))
+    job = Replay(Log(log, ids or ()), model, tolerance)
+    report = asyncio.run(_run(job, Server(endpoint, key), concurrency, retry_for))
     if as_json:
         print(report.model_dump_json(indent=2))
     else:
@@ -49,10 +49,9 @@ def replay(
         raise typer.Exit(1)
 
 
-async def _run(job: Replay, server: Remote, concurrency: int) -> Differences:
-    async with aclosing(server):
-        with progress() as bar:
-            return await job.run(server, concurrency, partial(bar.advance, bar.add_task("Asking", total=job.log.count)))
+async def _run(job: Replay, server: Server, concurrency: int, retry_for_s: float) -> Differences:
+    async with open_decider(server) as decider:
+        return await job.run(decider, concurrency, retry_for_s, Progress())
 
 
 def _lines(report: Differences) -> Iterator[str]:

@@ -11,22 +11,18 @@ from oneletter.bench import compare as pairing
 from oneletter.bench import report
 from oneletter.bench.board import DEFAULT_PRICE, Assumptions, EndpointKind
 from oneletter.bench.items import load_run
-from oneletter.bench.labelled import open_tasks
 from oneletter.bench.summary import summarise
-from oneletter.bench.tasks import task_paths, tasks_by_id
-from oneletter.cli import tables
-from oneletter.cli.common import AsJson, stderr
+from oneletter.bench.tasks import open_tasks, task_paths, tasks_by_id
+from oneletter.cli.flags import AsJson, Columns, flag, with_hints
 from oneletter.errors import UsageError
+from oneletter.progress import stderr
 from oneletter.report.blocks import as_text
 from oneletter.tables.table import Hints
 
 app = typer.Typer()
 _MORE_TASKS = {"allow_extra_args": True}  # what a shell makes of --tasks public/*.jsonl
 
-Tasks = Annotated[
-    list[str] | None,
-    typer.Option("--tasks", metavar="FILES", help="The run's tasks. The harness's own results need them."),
-]
+Tasks = Annotated[list[str] | None, flag("FILES", "The run's tasks. The harness's own results need them.", "--tasks")]
 
 
 def _task_files(values: list[str] | None, context: typer.Context) -> list[str]:
@@ -36,27 +32,22 @@ def _task_files(values: list[str] | None, context: typer.Context) -> list[str]:
 
 
 @app.command(context_settings=_MORE_TASKS)
+@with_hints
 def rescore(
+    hints: Hints,
     context: typer.Context,
     results: Annotated[Path, typer.Argument(help="Rows from oneletter bench, the JevBench harness or swanOne.")],
     tasks: Tasks = None,
     as_json: AsJson = False,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a report with charts.")] = None,
+    html: Annotated[Path | None, flag("FILE", "Also write a report with charts.")] = None,
     endpoint_kind: Annotated[EndpointKind, typer.Option(help="How the Speed axis adjusts latency.")] = "gpu",
     price_in_per_m: Annotated[
         float | None, typer.Option(min=0, help=f"USD per million input tokens; else {DEFAULT_PRICE} is assumed.")
     ] = None,
     price_out_per_m: Annotated[float | None, typer.Option(min=0, help="USD per million output tokens.")] = None,
     cost_axis: Annotated[float | None, typer.Option(min=0, max=100, help="Assume this Cost axis instead.")] = None,
-    questions: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="As for bench, where --tasks is a labelled table.")
-    ] = None,
-    column: tables.Columns = None,
-    encoding: tables.Encoding = None,
-    delimiter: tables.Delimiter = None,
-    header_row: tables.HeaderRow = None,
-    sheet: tables.Sheet = None,
-    no_quotes: tables.NoQuotes = False,
+    questions: Annotated[Path | None, flag("FILE", "As for bench, where --tasks is a labelled table.")] = None,
+    column: Columns = None,
 ) -> None:
     """Score a recorded run, with no model."""
     if html and html.suffix.lower() not in (".html", ".htm"):  # so that a slip cannot replace a run with a page
@@ -65,7 +56,7 @@ def rescore(
         raise UsageError("prices and --cost-axis must be finite numbers")
     known = None
     if (files := task_paths(_task_files(tasks, context))) or questions:
-        items, _ = open_tasks(files, questions, column or [], Hints(encoding, delimiter, header_row, sheet, no_quotes))
+        items, _ = open_tasks(files, questions, column or [], hints)
         known = {task.id: task for task in items}
     run = load_run(results, known)
     summary = summarise(run, Assumptions(endpoint_kind, price_in_per_m, price_out_per_m, cost_axis))

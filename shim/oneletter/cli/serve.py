@@ -2,7 +2,7 @@
 
 import typer
 
-from oneletter.cli.settings import with_settings
+from oneletter.cli.flags import with_settings
 from oneletter.server import run
 from oneletter.settings import Settings
 

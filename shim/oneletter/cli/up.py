@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from oneletter.cli.common import stderr
+from oneletter.cli.flags import flag
 from oneletter.deploy import launch, script
 from oneletter.deploy.doctor.finding import known_checks, require
 from oneletter.deploy.doctor.flags import check_flags
@@ -16,21 +16,19 @@ from oneletter.deploy.recipe import Selection, deployment_name, load, names
 from oneletter.deploy.watch import watch
 from oneletter.errors import UsageError
 from oneletter.files import expanded
+from oneletter.progress import stderr
 
 app = typer.Typer()
 
 RECIPE_HELP = f"{', '.join(names())}, or a recipe file."
-Switches = Annotated[
-    list[str] | None, typer.Option("--with", metavar="SWITCH", help="Turn on a recipe's switch, such as vision or mtp.")
-]
+Switches = Annotated[list[str] | None, flag("SWITCH", "Turn on a recipe's switch, such as vision or mtp.", "--with")]
 Overrides = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="PATH=VALUE", help="Change any setting: args.max-model-len=8192. null removes one."),
+    list[str] | None, flag("PATH=VALUE", "Change any setting: args.max-model-len=8192. null removes one.", "--set")
 ]
-ShimPort = Annotated[int | None, typer.Option("--port", metavar="PORT", help="The shim's port.  [default: 8009]")]
-VllmPort = Annotated[int | None, typer.Option("--vllm-port", metavar="PORT", help="vLLM's port.  [default: 8890]")]
-PleTable = Annotated[Path | None, typer.Option(metavar="FOLDER", help="MiaAI Lab's packed PLE table, for spark-filed.")]
-DraftVocab = Annotated[Path | None, typer.Option(metavar="FILE", help="A draft vocabulary, for --with mtp.")]
+ShimPort = Annotated[int | None, flag("PORT", "The shim's port.  [default: 8009]", "--port")]
+VllmPort = Annotated[int | None, flag("PORT", "vLLM's port.  [default: 8890]", "--vllm-port")]
+PleTable = Annotated[Path | None, flag("FOLDER", "MiaAI Lab's packed PLE table, for spark-filed.")]
+DraftVocab = Annotated[Path | None, flag("FILE", "A draft vocabulary, for --with mtp.")]
 
 
 def overrides_from(
@@ -51,19 +49,15 @@ def overrides_from(
 @app.command()
 def up(
     recipe: Annotated[str, typer.Argument(metavar="RECIPE", help=RECIPE_HELP)],
-    model: Annotated[
-        str | None, typer.Option(metavar="REPO[@REVISION]|FOLDER", help="Weights in place of the recipe's.")
-    ] = None,
+    model: Annotated[str | None, flag("REPO[@REVISION]|FOLDER", "Weights in place of the recipe's.")] = None,
     switches: Switches = None,
     overrides: Overrides = None,
     port: ShimPort = None,
     vllm_port: VllmPort = None,
     ple_table: PleTable = None,
     draft_vocab: DraftVocab = None,
-    clone: Annotated[
-        Path | None, typer.Option("--from", metavar="CLONE", help="A clone of swanone-recipe, to take its files from.")
-    ] = None,
-    ignore: Annotated[list[str] | None, typer.Option(metavar="CHECK", help="Go on although this check fails.")] = None,
+    clone: Annotated[Path | None, flag("CLONE", "A clone of swanone-recipe, to take its files from.", "--from")] = None,
+    ignore: Annotated[list[str] | None, flag("CHECK", "Go on although this check fails.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the commands, and do nothing.")] = False,
     compose: Annotated[bool, typer.Option("--compose", help="A dry run that prints a Compose file.")] = False,
     pod: Annotated[bool, typer.Option("--pod", help="A dry run for a shell inside the image, with no Docker.")] = False,

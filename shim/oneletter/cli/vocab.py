@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.progress import Progress, SpinnerColumn
 
-from oneletter.cli.common import AsJson, stderr, stdout
+from oneletter.cli.flags import AsJson, flag, stdout
 from oneletter.deploy.corpus import Corpus
 from oneletter.deploy.vocab import DEFAULT_SIZE, Coverage, build, load_tokens
+from oneletter.progress import Progress, stderr
 
 app = typer.Typer()
 
@@ -21,27 +21,22 @@ def vocab(
     corpus: Annotated[
         list[Path], typer.Argument(metavar="CORPUS...", help="Text files, tables or folders; best, the model's output.")
     ],
-    tokenizer: Annotated[
-        str, typer.Option(metavar="MODEL", help="A tokenizer.json, a model's folder or a Hugging Face repository.")
-    ],
-    out: Annotated[Path, typer.Option(metavar="FILE", help="The file of token ids to write.")],
-    size: Annotated[int, typer.Option(metavar="N", help="How many token ids to keep.")] = DEFAULT_SIZE,
+    tokenizer: Annotated[str, flag("MODEL", "A tokenizer.json, a model's folder or a Hugging Face repository.")],
+    out: Annotated[Path, flag("FILE", "The file of token ids to write.")],
+    size: Annotated[int, flag("N", "How many token ids to keep.")] = DEFAULT_SIZE,
     held_out: Annotated[
-        list[Path] | None,
-        typer.Option(metavar="PATH", help="Text to measure coverage on. Repeatable. [default: a tenth of the corpus]"),
+        list[Path] | None, flag("PATH", "Text to measure coverage on. Repeatable. [default: a tenth of the corpus]")
     ] = None,
-    column: Annotated[str | None, typer.Option(metavar="NAME", help="The column of a table to read.")] = None,
-    encoding: Annotated[str | None, typer.Option(metavar="NAME", help="The files' encoding, if unusual.")] = None,
-    revision: Annotated[str | None, typer.Option(metavar="COMMIT", help="The repository's revision.")] = None,
+    column: Annotated[str | None, flag("NAME", "The column of a table to read.")] = None,
+    encoding: Annotated[str | None, flag("NAME", "The files' encoding, if unusual.")] = None,
+    revision: Annotated[str | None, flag("COMMIT", "The repository's revision.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Build a draft vocabulary for MTP, and report its held-out coverage."""
     read = partial(Corpus, column=column, encoding=encoding, on_skip=lambda why: stderr.print(f"left out: {why}"))
     texts, held_texts = read(corpus), read(held_out) if held_out else None
     tokens = load_tokens(tokenizer, revision)
-    columns = (SpinnerColumn(), "{task.completed:,.0f} tokens")
-    with Progress(*columns, console=stderr, transient=True, disable=not stderr.is_terminal) as progress:
-        advance = partial(progress.advance, progress.add_task("", total=None))
+    with Progress().counting("Tokens", None) as advance:
         report = build(tokens, texts, out, size=size, held_out=held_texts, on_progress=advance)
     stdout.print(json.dumps(asdict(report), indent=2) if as_json else _describe(report, out))
 

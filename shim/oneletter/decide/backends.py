@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, field_validator, model_validator
 
 from oneletter.errors import InvalidRequest, UsageError
-from oneletter.files import expanded, read_document
+from oneletter.files import check_version, expanded, read_document
 from oneletter.http import root_url
 from oneletter.wire.request import MAX_LEVELS, MAX_OPTIONS, MAX_QUESTIONS, validate
 
@@ -68,8 +68,7 @@ def load_backends(path: Path) -> dict[str, Backend]:
     data = read_document(path)
     if not isinstance(data, dict):
         raise UsageError(f"{path} is not a back ends file, which holds `version: {VERSION}` and `models:`")
-    if isinstance(version := data.get("version"), int) and version > VERSION:
-        raise UsageError(f"{path} has format version {version} and this release reads {VERSION}", "upgrade oneletter")
+    check_version(path, data.get("version"), VERSION)
     try:
         backends = validate(_File.model_validate, data).models
     except InvalidRequest as error:

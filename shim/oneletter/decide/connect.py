@@ -1,52 +1,106 @@
-"""Putting a Decider together from the settings."""
+"""Getting a Decider: a running server, or one put together here from the settings."""
 
-from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pydantic import SecretStr
 
 from oneletter.decide.backends import Backend, load_backends
 from oneletter.decide.decider import Decider
-from oneletter.decide.gates.gated import Gated
-from oneletter.decide.gates.profile import load_profile
+from oneletter.decide.gates.own import OwnGates
 from oneletter.decide.readout.readout import Readout
-from oneletter.decide.relays.clef import Clef
-from oneletter.decide.relays.jev import Jev
-from oneletter.decide.relays.peer import Peer
-from oneletter.decide.relays.relay import Relay
-from oneletter.decide.relays.systemone import SystemOne
+from oneletter.decide.remote import Remote
 from oneletter.decide.router import Named, Router
 from oneletter.engines.embedded.engine import EmbeddedEngine
 from oneletter.engines.vllm.engine import VllmEngine
 from oneletter.errors import OneletterError, ProfileMismatch, UsageError
 from oneletter.settings import Settings
 
-_PEERS: dict[str, Callable[[Backend, Settings], Peer]] = {"systemone": SystemOne, "clef": Clef, "decide": Jev}
+if TYPE_CHECKING:
+    from oneletter.decide.gates.profile import Profile
+
+DEFAULT_ENDPOINT = "http://127.0.0.1:8009"
+TIMEOUT_S = 600
+_GLANCE_S = 2
 
 
-async def build_readout(settings: Settings) -> Readout:
-    """A vLLM may still be loading when this returns. An embedded model has been downloaded and loaded."""
+@dataclass(frozen=True)
+class Server:
+    url: str = DEFAULT_ENDPOINT
+    key: str | None = field(default=None, repr=False)
+    timeout_s: float = TIMEOUT_S
+
+
+Target = Server | Settings
+"""What answers. With settings, this process does the deciding."""
+
+
+@asynccontextmanager
+async def open_decider(target: Target) -> AsyncIterator[Decider]:
+    """A vLLM may still be loading when this yields. An embedded model has been downloaded and loaded."""
+    decider: Decider
+    profiled: list[str] = []
+    if isinstance(target, Server):
+        decider = Remote(target.url, key=target.key, timeout_s=target.timeout_s)
+    elif target.backends is None:
+        profile = _load(target.profile)
+        decider = _gated(await _readout(target), profile)
+    else:
+        decider, profiled = await _route(target, target.backends)
+    async with aclosing(decider):
+        for name in profiled:
+            try:
+                await decider.describe(name)
+            except OneletterError as error:  # a back end that is down may yet come up, and is checked then
+                if isinstance(error, ProfileMismatch):
+                    raise
+        yield decider
+
+
+def for_a_job(settings: Settings) -> Settings:
+    """With no other callers in this process, bulk work has nobody to keep room for."""
+    if "bulk_reads" in settings.model_fields_set:
+        return settings
+    return settings.model_copy(update={"bulk_reads": settings.max_reads})
+
+
+async def running_instead(target: Target) -> str | None:
+    """The address of a server on this machine, where `target` would load a model of its own beside it."""
+    if isinstance(target, Server) or target.vllm or target.backends:
+        return None
+    url = f"http://127.0.0.1:{target.port}"
+    with suppress(OneletterError):
+        async with open_decider(Server(url, timeout_s=_GLANCE_S)) as server:
+            await server.describe()
+            return url
+    return None
+
+
+async def _readout(settings: Settings) -> Readout:
     engine = VllmEngine(settings.vllm, settings) if settings.vllm else await EmbeddedEngine.load(settings)
     return Readout(engine, settings)
 
 
-@asynccontextmanager
-async def open_decider(settings: Settings) -> AsyncIterator[Decider]:
-    if settings.backends is None:
-        profile = load_profile(settings.profile) if settings.profile else None
-        async with aclosing(Gated(await build_readout(settings), profile)) as decider:
-            yield decider
-        return
-    router, profiled = await _route(settings, settings.backends)
-    async with aclosing(router):
-        for name in profiled:
-            try:
-                await router.describe(name)
-            except OneletterError as error:  # a back end that is down may yet come up, and is checked then
-                if isinstance(error, ProfileMismatch):
-                    raise
-        yield router
+# Profiles and relays are imported where they are used: plain serving loads neither, and so no NumPy.
+
+
+def _load(path: Path | None) -> "Profile | None":
+    if path is None:
+        return None
+    from oneletter.decide.gates.profile import load_profile
+
+    return load_profile(path)
+
+
+def _gated(decider: Decider, profile: "Profile | None") -> Decider:
+    if profile is None:
+        return OwnGates(decider)
+    from oneletter.decide.gates.gated import Gated
+
+    return OwnGates(Gated(decider, profile))
 
 
 async def _route(settings: Settings, path: Path) -> tuple[Router, list[str]]:
@@ -55,21 +109,23 @@ async def _route(settings: Settings, path: Path) -> tuple[Router, list[str]]:
     if settings.vllm and settings.model in backends:
         raise UsageError(f"{settings.model} names both the model of --vllm and one in {path}", "drop or rename one")
     if not settings.vllm and settings.model not in (None, *backends):
-        raise UsageError(f"{path} has no model {settings.model}; --model may be {', '.join(backends)}")
+        raise UsageError(f"{path} has no model {settings.model}", f"--model may be {', '.join(backends)}")
     default = None if settings.vllm else settings.model or next(iter(backends))
-    profiles = {name: load_profile(backend.profile) for name, backend in backends.items() if backend.profile}
-    given = load_profile(settings.profile) if settings.profile else None
+    profiles = {name: _load(backend.profile) for name, backend in backends.items() if backend.profile}
+    given = _load(settings.profile)
     if given and (owner := given.model if given.model in backends else default):
         if owner in profiles:
             raise UsageError(f"{owner} has a profile in {path} and another from --profile", "keep one")
         profiles[owner], given = given, None
-    named = {name: Gated(Named(name, _open(each, settings)), profiles.get(name)) for name, each in backends.items()}
-    return Router(named[default] if default else Gated(await build_readout(settings), given), named), list(profiles)
+    named = {name: _gated(Named(name, _open(each, settings)), profiles.get(name)) for name, each in backends.items()}
+    return Router(named[default] if default else _gated(await _readout(settings), given), named), list(profiles)
 
 
 def _open(backend: Backend, settings: Settings) -> Decider:
     if backend.kind != "readout":
-        return Relay(_PEERS[backend.kind](backend, settings), settings)
+        from oneletter.decide.relays import open_relay
+
+        return open_relay(backend, settings)
     key = backend.key()  # never SHIM_VLLM_API_KEY, which belongs to another server
     own = settings.model_copy(update={"model": backend.model, "vllm_api_key": SecretStr(key) if key else None})
     return Readout(VllmEngine(backend.url, own), own)

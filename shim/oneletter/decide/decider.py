@@ -18,3 +18,19 @@ class Decider(Protocol):
         """What would answer a request that names `model`."""
 
     async def aclose(self) -> None: ...
+
+
+class Wrapping:
+    """The base of a Decider that adds something to another's decisions, and passes on the rest."""
+
+    def __init__(self, inner: Decider) -> None:
+        self._inner = inner
+
+    async def inspect(self, request: Request) -> Inspection:
+        return await self._inner.inspect(request)
+
+    async def describe(self, model: str | None = None) -> Card:
+        return await self._inner.describe(model)
+
+    async def aclose(self) -> None:
+        await self._inner.aclose()

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import AsyncExitStack, contextmanager
 
-from oneletter.decide.decider import Decider
+from oneletter.decide.decider import Decider, Wrapping
 from oneletter.errors import InvalidRequest, OneletterError
 from oneletter.wire.reply import Card, Inspection, Reply
 from oneletter.wire.request import Request
@@ -14,12 +14,12 @@ _HOSTED = re.compile(r"jev-(latest|preview|\d+\.\d+(\.\d+)?)|gpt-\d.*")
 _IN_THE_FILE = {"SHIM_VLLM_API_KEY": "its key_env", "SHIM_VLLM": "its url", "SHIM_MODEL": "its model"}
 
 
-class Named:
+class Named(Wrapping):
     """A back end under its name in the file, which is the one that callers can ask for again."""
 
     def __init__(self, name: str, inner: Decider) -> None:
+        super().__init__(inner)
         self._name = name
-        self._inner = inner
 
     async def decide(self, request: Request) -> Reply:
         with self._blamed():
@@ -32,9 +32,6 @@ class Named:
     async def describe(self, model: str | None = None) -> Card:
         with self._blamed():
             return (await self._inner.describe()).model_copy(update={"model": self._name})
-
-    async def aclose(self) -> None:
-        await self._inner.aclose()
 
     @contextmanager
     def _blamed(self) -> Iterator[None]:

@@ -4,12 +4,10 @@ import asyncio
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import aclosing, contextmanager
+from contextlib import AbstractContextManager, aclosing
 from dataclasses import dataclass, replace
 
-import filelock
-
-from oneletter.decide.remote import Remote
+from oneletter.decide.connect import Server, open_decider
 from oneletter.deploy import docker, interrupts, overlay, view, weights
 from oneletter.deploy.background import Background
 from oneletter.deploy.doctor import checkpoint, host, live
@@ -18,6 +16,7 @@ from oneletter.deploy.doctor.flags import check_flags
 from oneletter.deploy.machine import Machine
 from oneletter.deploy.plan import KEY_VARIABLE, Plan, Site, home
 from oneletter.errors import EngineError, OneletterError, SetupError
+from oneletter.files import locked
 from oneletter.http import Http
 from oneletter.settings import reveal
 
@@ -196,15 +195,9 @@ def down(site: Site) -> bool:
     return stopped
 
 
-@contextmanager
-def _alone(site: Site) -> Iterator[None]:
+def _alone(site: Site) -> AbstractContextManager[None]:
     site.folder.mkdir(parents=True, exist_ok=True)
-    try:
-        held = filelock.FileLock(site.folder / "lock").acquire(timeout=0)
-    except filelock.Timeout:
-        raise SetupError(f"another `oneletter up {site.name}` is at work", "wait for it") from None
-    with held:
-        yield
+    return locked(site.folder / "up", f"wait for that `oneletter up {site.name}`")
 
 
 def _await_shim(plan: Plan, shim: Background) -> None:
@@ -217,7 +210,7 @@ def _await_shim(plan: Plan, shim: Background) -> None:
 
 
 async def _first_decision(plan: Plan) -> None:
-    async with aclosing(Remote(plan.shim_url, key=reveal(plan.shim.api_key))) as remote:
+    async with open_decider(Server(plan.shim_url, reveal(plan.shim.api_key))) as remote:
         try:
             await remote.decide(live.WARM_UP)
         except OneletterError as error:

@@ -19,7 +19,7 @@ from pydantic import (
 )
 
 from oneletter.errors import UsageError
-from oneletter.files import expanded, read_document, shipped
+from oneletter.files import check_version, expanded, read_document, shipped
 
 FORMAT_VERSION = 1
 COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -231,8 +231,7 @@ def _read(path: Path, depth: int = 0) -> Tree:
         raise UsageError(f"{path} is not a recipe: it must be a mapping with `version: {FORMAT_VERSION}`")
     if str(tree["version"]).isdecimal():
         tree["version"] = int(tree["version"])
-    if isinstance(tree["version"], int) and tree["version"] > FORMAT_VERSION:
-        raise UsageError(f"{path} is a version {tree['version']} recipe", "upgrade oneletter to read it")
+    check_version(path, tree["version"], FORMAT_VERSION)
     if depth > _MAX_DEPTH:
         raise UsageError(f"{path} extends itself")
     parent = tree.pop("extends", None)

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, pre_tokenizers
 
 from oneletter.deploy.corpus import Corpus
 from oneletter.errors import UsageError
-from oneletter.files import read_document, replacing
+from oneletter.files import check_outputs, read_document, replacing
 
 DEFAULT_SIZE = 48_000
 _HELD_OUT_ONE_IN = 10
@@ -130,10 +130,7 @@ def _check(tokens: Tokens, corpus: Corpus, held_out: Corpus | None, out: Path, s
     held_files = held_out.files if held_out else {}
     if shared := sorted(corpus.files.keys() & held_files):
         raise UsageError(f"{shared[0]} is in both the corpus and --held-out, which would inflate the coverage")
-    if out.resolve() in {*corpus.files, *held_files, tokens.path.resolve()}:
-        raise UsageError(f"{out} is one of the inputs", "give another --out")
-    if out.is_dir() or not out.parent.is_dir():
-        raise UsageError(f"cannot write {out}; --out takes a file in a folder that exists")
+    check_outputs([out], [*corpus.files, *held_files, tokens.path])
 
 
 def _is_set_aside(passage: str) -> bool:

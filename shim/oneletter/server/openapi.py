@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 from pydantic_core import core_schema
 from starlette.responses import Response
@@ -16,13 +16,36 @@ from oneletter.server.dialects.evaluation import EvaluateReply, EvaluateRequest
 from oneletter.server.dialects.openai import Decision, DecisionRequest, OpenAIFailure
 from oneletter.server.dialects.score import ScoreReply, ScoreRequest
 from oneletter.server.exchange import Call, Endpoint, json_response, typesafe_error
-from oneletter.server.failure import Failure, Invalid, NotReady
-from oneletter.server.listing import Listing
+from oneletter.server.routes import Listing
 from oneletter.wire.reply import Card, Inspection, Reply
 from oneletter.wire.request import Request
 
 Json = dict[str, Any]
 Shape = type[BaseModel]
+
+
+class Cause(BaseModel):
+    error_type: str
+    message: str
+
+
+class Failure(BaseModel):
+    detail: Cause
+
+
+class Fault(BaseModel):
+    loc: list[str | int] = Field(description="The path to the fault, starting with `body`.")
+    msg: str
+    type: str
+    ctx: dict[str, int] | None = Field(default=None, description="For an overflow: `tokens` and `limit`.")
+
+
+class Invalid(BaseModel):
+    detail: list[Fault]
+
+
+class NotReady(Failure):
+    ready: Literal[False]
 
 
 @dataclass(frozen=True)

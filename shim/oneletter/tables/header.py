@@ -82,13 +82,19 @@ def _by_shape(sample: Sequence[Row]) -> list[Row]:
 
 def _rivals(rows: Sequence[Row]) -> list[Row]:
     """The rows that could be the header, if the first is a title that happens to be as wide as the table."""
-    after_gap = [index for index in range(1, len(rows)) if _gap(rows[index - 1], rows[index])]
-    if len(after_gap) == len(rows) - 1 > 1:  # double spacing sets no row apart
-        after_gap = []
-    if not _has_values(rows[0]):
-        return [rows[1]] if 1 in after_gap and _could_be_names(rows[1], rows[2:]) else []
-    places = dict.fromkeys(index for index in (*after_gap[:1], 1) if index < _MAX_TITLE_ROWS)
-    return [rows[at] for at in places if (at == 1 and at in after_gap) or _could_be_names(rows[at], rows[at + 1 :])]
+    after_gap = [at for at in range(1, len(rows)) if _gap(rows[at - 1], rows[at])]
+    double_spaced = len(after_gap) == len(rows) - 1 > 1
+    first_apart = after_gap[0] if after_gap and not double_spaced else None
+
+    def names_at(at: int) -> bool:
+        return at < min(len(rows), _MAX_TITLE_ROWS) and _could_be_names(rows[at], rows[at + 1 :])
+
+    if not _has_values(rows[0]):  # it reads like a header, so only names set apart right below it rival it
+        return [rows[1]] if first_apart == 1 and names_at(1) else []
+    if first_apart == 1:  # a line with a date or a number, and then a gap
+        return [rows[1]]
+    places = [first_apart, 1] if first_apart else [1]
+    return [rows[at] for at in places if names_at(at)]
 
 
 def _gap(row: Row, below: Row) -> bool:

@@ -45,7 +45,7 @@ def _other_names(question: Question) -> list[tuple[str, str]]:
     return []
 
 
-def _parser(question: Question) -> Callable[[str], str | None]:
+def label_parser(question: Question) -> Callable[[str], str | None]:
     """Tries ever looser spellings. One that fits two outcomes is no match."""
     own, others = [(outcome, outcome) for outcome in question.outcomes], _other_names(question)
     if numbers := _own_numbers(question):  # on a scale of 1 to 5, a bare number never counts from 0
@@ -63,16 +63,11 @@ def _parser(question: Question) -> Callable[[str], str | None]:
     return parse
 
 
-def parse_label(question: Question, text: str) -> str | None:
-    """The one of `question.outcomes` that `text` means, if it means exactly one."""
-    return _parser(question)(text)
-
-
 def level_names(question: Question) -> dict[int, str]:
     """What to write for each level of a score whose numbers from 0 would be read back as other levels."""
     if not (isinstance(question, Score) and _own_numbers(question)):
         return {}
-    parse = _parser(question)
+    parse = label_parser(question)
     return {
         int(level): text if text.strip() and parse(text) == level else f"level {level}"
         for text, level in _described(question)
@@ -87,7 +82,7 @@ class Labels:
         self._questions = questions
         found = [name for name in questions if table.find(name) is not None]
         self.ids = tuple(found if partial and found else questions)
-        self._columns = {name: (table.index(name), _parser(questions[name])) for name in self.ids}
+        self._columns = {name: (table.index(name), label_parser(questions[name])) for name in self.ids}
 
     def of(self, row: Row) -> dict[str, str]:
         """Each question's outcome. A question whose cell is empty is left out."""

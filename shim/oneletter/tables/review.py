@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from oneletter.errors import UsageError
+from oneletter.files import check_version
 from oneletter.tables.cells import fold
 from oneletter.tables.table import Table
 
@@ -16,8 +16,7 @@ _ANY_MARKER = re.compile(r"oneletter_review_v(\d{1,9})")
 def is_review(table: Table) -> bool:
     """Whether the rows were picked for being unsure. They are no fair sample, so they must never feed a certificate."""
     versions = [int(found[1]) for column in table.columns if (found := _ANY_MARKER.fullmatch(fold(column)))]
-    if max(versions, default=0) > VERSION:
-        raise UsageError(f"{table.path} is a review file from a newer oneletter", "upgrade to read it")
+    check_version(table.path, max(versions, default=0), VERSION)
     return bool(versions)
 
 

@@ -48,16 +48,6 @@ def is_blank(state: Text) -> bool:
     )
 
 
-def check_labelled(state: Text, where: str) -> None:
-    """A labelled row cannot be skipped without changing the score, so one that cannot be asked is refused."""
-    try:
-        as_text(state).encode()
-    except UnicodeError:
-        raise UsageError(
-            f"{where}: half of a surrogate pair, which is not text", "repair the row, or delete it"
-        ) from None
-
-
 def _whole_row(table: Table, left_out: set[str]) -> dict[str, int]:
     """A header's case and spacing must not change an answer, so its names are folded. JSON keys stay as they are."""
     fields: dict[str, int] = {}

@@ -1,6 +1,5 @@
 """A table, whatever kind of file holds it."""
 
-import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -74,10 +73,6 @@ class Table:
 
     def where(self, row: Row) -> str:
         return f"{self.path}:{row.number}"
-
-    def sha256(self) -> str:
-        with self.path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def listed(names: Sequence[str], most: int = 12) -> str:

@@ -1,6 +1,7 @@
 """The one request model: TypeSafe's /v1/systemone body, with our `x_options`."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
@@ -16,7 +17,8 @@ from pydantic import (
 )
 from pydantic_core import CoreSchema, ErrorDetails, PydanticKnownError, core_schema
 
-from oneletter.errors import InvalidRequest, Problem
+from oneletter.errors import InvalidRequest, Problem, UsageError
+from oneletter.files import read_document
 
 MAX_QUESTIONS = 1000
 MAX_OPTIONS = 255
@@ -170,6 +172,9 @@ class Request(_Open):
     images: Annotated[list[str], Field(max_length=_MAX_ASSETS)] | None = None
     x_options: Options = Options()
 
+    def with_options(self, **changes: object) -> Self:
+        return self.model_copy(update={"x_options": self.x_options.model_copy(update=changes)})
+
     def to_json(self) -> bytes:
         """The body that asks another server the same thing, with nothing of ours in it unless it was set."""
         unset = {"x_options"} if self.x_options == Options() else None
@@ -198,3 +203,14 @@ def validate(parse: Callable[[object], T], data: object) -> T:
 
 def parse_request(data: object) -> Request:
     return validate(Request.model_validate, data)
+
+
+def read_questions(path: Path) -> dict[str, Question]:
+    """A questions file: the `questions` object of a request. A whole request is taken too."""
+    data = read_document(path)
+    if isinstance(data, dict) and isinstance(inner := data.get("questions"), dict):
+        data = data if isinstance(inner.get("type"), str) else inner
+    try:
+        return parse_request({"state": "", "questions": data}).questions
+    except InvalidRequest as error:
+        raise UsageError(f"{path}: {error.message}") from None

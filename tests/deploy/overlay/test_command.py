@@ -63,7 +63,7 @@ def test_a_mistake_gets_one_line_with_the_fix(run, arguments, fix):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"format": 1', '"format": 2', "format 2 and this release reads 1"),
+        ('"format": 1', '"format": 2', "format version 2 and this release reads 1"),
         ('"target": "v1', '"target": "../v1', "files.1.target"),
         ('"stock_sha256": "', '"stock_sha256": "g', "files.0.stock_sha256"),
     ],

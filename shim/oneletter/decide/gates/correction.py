@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 Floats = NDArray[np.float64]
 Weight = Annotated[float, Field(ge=-1e6, le=1e6)]
@@ -27,10 +27,8 @@ def normalised(logits: Floats) -> Floats:
     return np.asarray(weights / weights.sum(axis=-1, keepdims=True))
 
 
-class Correction(BaseModel):
+class Correction(BaseModel, frozen=True, extra="forbid"):
     """With x the centred logprobs of the outcomes, the corrected logits are x / temperature + bias + x @ matrix."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     temperature: Temperature = 1.0
     bias: tuple[Weight, ...] | None = None

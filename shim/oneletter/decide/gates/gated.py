@@ -2,22 +2,16 @@
 
 from dataclasses import dataclass, field
 
-from oneletter.decide.decider import Decider
+from oneletter.decide.decider import Decider, Wrapping
 from oneletter.decide.gates.correction import Correction
+from oneletter.decide.gates.own import gate
 from oneletter.decide.gates.profile import LADDER, Calibrated, Profile, Stage, question_digest
 from oneletter.errors import ProfileMismatch
 from oneletter.letters.answers import build_answer
-from oneletter.wire.reply import Answer, Card, Gate, Inspection, Reply, Step, Usage
-from oneletter.wire.request import Gates, Options, Question, Request
+from oneletter.wire.reply import Answer, Card, Reply, Step, Usage
+from oneletter.wire.request import Options, Question, Request
 
 _STEP_OPTIONS = ("layout", "reread", "reason", "none_of_these")
-
-
-def gate(answer: Answer, act: float | None, confirm: float | None) -> Gate:
-    top = _top(answer)
-    if act is not None and top >= act:
-        return "act"
-    return "confirm" if confirm is not None and top >= confirm else "escalate"
 
 
 def _top(answer: Answer) -> float:
@@ -29,11 +23,6 @@ def _corrected(question: Question, answer: Answer, correction: Correction) -> An
         return answer
     named = answer.probabilities
     return build_answer(question, correction.apply([named[each] for each in question.outcomes]).tolist(), answer)
-
-
-def _own_gates(answer: Answer, gates: Gates) -> Answer:
-    verdict = gate(answer, gates.act, gates.confirm)
-    return answer.model_copy(update={"x_gate": verdict, "x_certified": False, "x_bound": None})
 
 
 def _overridden(policy: Calibrated, asked: Options) -> bool:
@@ -79,43 +68,28 @@ class _Climb:
         return self.answer.model_copy(update=marks)
 
 
-class Gated:
-    def __init__(self, inner: Decider, profile: Profile | None) -> None:
-        self._inner = inner
+class Gated(Wrapping):
+    def __init__(self, inner: Decider, profile: Profile) -> None:
+        super().__init__(inner)
         self._profile = profile
-        self._hash = profile.hash if profile else ""
-        self._policies = {policy.digest: policy for policy in profile.questions} if profile else {}
+        self._hash = profile.hash
+        self._policies = {policy.digest: policy for policy in profile.questions}
         self._checked = False
 
     async def decide(self, request: Request) -> Reply:
-        profile, gates = self._profile, request.x_options.gates
-        if gates is not None:  # answered here, so that a relay never has to know them
-            request = request.model_copy(update={"x_options": request.x_options.model_copy(update={"gates": None})})
-        if profile is not None and not request.x_options.raw:
-            if not self._checked:  # another model may not even take the policy's steps, and would say only that
-                await self.describe(request.model)
-            reply = await self._follow(profile, request)
-        else:
-            reply = await self._inner.decide(request)
-        if gates is None:
-            return reply
-        return reply.model_copy(update={"answers": {name: _own_gates(a, gates) for name, a in reply.answers.items()}})
-
-    async def inspect(self, request: Request) -> Inspection:
-        return await self._inner.inspect(request)
+        if request.x_options.raw:
+            return await self._inner.decide(request)
+        if not self._checked:  # another model may not even take the policy's steps, and would say only that
+            await self.describe(request.model)
+        return await self._follow(request)
 
     async def describe(self, model: str | None = None) -> Card:
         card = await self._inner.describe(model)
-        if self._profile is None:
-            return card
         _check(self._profile, card.model, card.fingerprint)
         self._checked = True
         return card.model_copy(update={"settings": card.settings | {"profile": self._hash}})
 
-    async def aclose(self) -> None:
-        await self._inner.aclose()
-
-    def _climbs(self, profile: Profile, request: Request) -> dict[str, _Climb]:
+    def _climbs(self, request: Request) -> dict[str, _Climb]:
         """The questions that can be answered just as they were in calibration."""
         if request.images or request.assets:
             return {}
@@ -124,38 +98,38 @@ class Gated:
             for name, question in request.questions.items()
             if (policy := self._policies.get(question_digest(question))) and not _overridden(policy, request.x_options)
         }
-        if not profile.joint:
+        if not self._profile.joint:
             return climbs
         names = {climb.policy.digest: name for name, climb in climbs.items()}
         if len(names) == len(request.questions) == len(self._policies):
             return {names[known]: climbs[names[known]] for known in self._policies}  # in calibration's order
         return {}
 
-    async def _follow(self, profile: Profile, request: Request) -> Reply:
-        climbs = self._climbs(profile, request)
+    async def _follow(self, request: Request) -> Reply:
+        climbs = self._climbs(request)
         answers: dict[str, Answer] = {}
         replies: list[Reply] = []
         if usual := {name: question for name, question in request.questions.items() if name not in climbs}:
-            replies.append(await self._ask(profile, request, usual, request.x_options))
+            replies.append(await self._ask(request, usual, request.x_options))
             for name, question in usual.items():
-                tempered = Correction(temperature=profile.temperatures.get(question.type, 1.0))
+                tempered = Correction(temperature=self._profile.temperatures.get(question.type, 1.0))
                 answer = _corrected(question, replies[-1].answers[name], tempered)
                 answers[name] = answer.model_copy(update={"x_certified": False, "x_gate": None, "x_bound": None})
         for step in LADDER:
             for options, group in _waiting(climbs, step).items():
                 asked = options.model_copy(update={"priority": request.x_options.priority})
-                replies.append(await self._ask(profile, request, group, asked))
+                replies.append(await self._ask(request, group, asked))
                 for name in group:
                     climbs[name].take(replies[-1].answers[name])
         answers |= {name: climb.gated() for name, climb in climbs.items()}
         usage = sum((reply.usage for reply in replies), Usage())
         return replies[0].model_copy(update={"answers": {n: answers[n] for n in request.questions}, "usage": usage})
 
-    async def _ask(self, profile: Profile, request: Request, questions: dict[str, Question], options: Options) -> Reply:
+    async def _ask(self, request: Request, questions: dict[str, Question], options: Options) -> Reply:
         reply = await self._inner.decide(request.model_copy(update={"questions": questions, "x_options": options}))
         # The engine can be restarted with another model while we run.
         fingerprint = reply.x_fingerprint or (await self._inner.describe(request.model)).fingerprint
-        _check(profile, reply.model, fingerprint)
+        _check(self._profile, reply.model, fingerprint)
         return reply
 
 

@@ -1,6 +1,5 @@
 """A profile: what calibration learned about one model and its questions. It holds no row's text."""
 
-import hashlib
 import json
 import re
 from pathlib import Path
@@ -10,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from oneletter.decide.gates.correction import Correction, Temperature
 from oneletter.errors import InvalidRequest, UsageError
-from oneletter.files import read_text, replacing
+from oneletter.files import check_version, digest, read_text, replacing
 from oneletter.wire.reply import Bound, Step
 from oneletter.wire.request import Options, Probability, Question, validate
 
@@ -21,11 +20,6 @@ LADDER: tuple[Step, ...] = ("options-first", "read", "reread", "reason")
 QuestionType = Literal["noul", "choice", "score"]
 
 _NUMBER_LIST = re.compile(r"\[\n[-+\d.e,\s]+\]")
-
-
-def digest(value: object) -> str:
-    """A hash of JSON data, in which the order of keys counts."""
-    return hashlib.sha256(json.dumps(value, separators=(",", ":")).encode()).hexdigest()[:32]
 
 
 def question_digest(question: Question) -> str:
@@ -102,8 +96,7 @@ def load_profile(path: Path) -> Profile:
         raise UsageError(f"{path} is not a whole JSON file", "make a profile with `oneletter calibrate`") from None
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise UsageError(f"{path} is not a profile", "make one with `oneletter calibrate`")
-    if isinstance(version := data.get("version"), int) and version > VERSION:
-        raise UsageError(f"{path} has format version {version} and this release reads {VERSION}", "upgrade oneletter")
+    check_version(path, data.get("version"), VERSION)
     try:
         return validate(Profile.model_validate, data)
     except InvalidRequest as error:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 from oneletter.decide.admission import Ticket
 from oneletter.decide.readout.effort import Effort, Thinking
-from oneletter.decide.readout.prepared import Prepared
 from oneletter.decide.readout.prompter import Posed, Prompter
 from oneletter.decide.readout.reader import LabelRead, Reader
+from oneletter.decide.readout.template import Prepared
 from oneletter.letters.answers import build_answer, softmax
 from oneletter.letters.labels import Label
 from oneletter.letters.orders import disagreement, is_clear, pool

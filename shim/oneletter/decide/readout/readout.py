@@ -9,9 +9,9 @@ from oneletter.decide.admission import Admission
 from oneletter.decide.readout.asking import Asking, Planned
 from oneletter.decide.readout.effort import Effort, describe_defaults, resolve_effort
 from oneletter.decide.readout.images import MAX_IMAGES, has_images
-from oneletter.decide.readout.prepared import Prepared, prepare
 from oneletter.decide.readout.prompter import Prompter
 from oneletter.decide.readout.reader import Reader
+from oneletter.decide.readout.template import Prepared, prepare
 from oneletter.engines.engine import Engine, Model, Prompt
 from oneletter.errors import ContextOverflow, InvalidRequest
 from oneletter.letters.orders import plan_orders

@@ -1,4 +1,4 @@
-"""The prompt as one model takes it: its chat frame and its labels, checked against its own tokenizer."""
+"""What we learn of the model being served: its chat frame and its labels, checked against its own tokenizer."""
 
 import hashlib
 import json
@@ -8,12 +8,15 @@ from functools import partial
 from itertools import pairwise
 
 from oneletter.concurrency import all_of
+from oneletter.decide.readout.tokenizer import PlainTokenizer
+from oneletter.decide.readout.warming import Warming
 from oneletter.engines.engine import Model, Tokens
 from oneletter.errors import SetupError
 from oneletter.letters import wording as prompt
 from oneletter.letters.control import is_control
 from oneletter.letters.frame import SLOT, Frame, find_frame
 from oneletter.letters.labels import CANDIDATES, Label
+from oneletter.settings import Settings
 from oneletter.wire.request import MAX_OPTIONS
 
 _LABELS_WANTED = MAX_OPTIONS + 1  # one more for "none of these"
@@ -95,10 +98,41 @@ async def _find_labels(model: Model, tail_text: str, tail: Tokens, space: str) -
 async def _spell(model: Model, tail_text: str, tail: Tokens, replies: Sequence[str]) -> list[int | None]:
     """The one token that each reply becomes at the answer position, or None where it is not one."""
     ids = await _ids(model, "".join(tail_text + reply for reply in replies))
-    starts = [0]
-    if len(replies) > 1:
-        starts = [index for index, token in enumerate(ids) if token == tail[0]][:: tail.count(tail[0])]
-    turns = [ids[start:end] for start, end in pairwise([*starts, len(ids)])]
+    turns = _split_turns(ids, tail) if len(replies) > 1 else [ids]
     if len(turns) != len(replies):
         raise SetupError(f"{model.info.name}'s tokenizer does not keep its control tokens whole", "serve another model")
+    # A turn that is the tail and one token more has spelled its reply as that token.
     return [turn[-1] if turn[:-1] == tail else None for turn in turns]
+
+
+def _split_turns(ids: Tokens, tail: Tokens) -> list[Tokens]:
+    """Cut where each copy of the tail starts. Its opening token may come again inside it."""
+    opener = tail[0]
+    places = [index for index, token in enumerate(ids) if token == opener]
+    starts = places[:: tail.count(opener)]
+    return [ids[start:end] for start, end in pairwise([*starts, len(ids)])]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    model: Model
+    template: Template
+    thinking: ThinkingTemplate
+    tokenizer: PlainTokenizer
+    warming: Warming
+
+    @property
+    def max_labels(self) -> int:
+        info = self.model.info
+        return len(self.template.labels) if info.exact else min(len(self.template.labels), info.max_ids)
+
+    @property
+    def thinking_reserve(self) -> int:
+        plain, thinking = self.template, self.thinking
+        return max(0, len(thinking.head + thinking.tail + thinking.close) + 1 - len(plain.head + plain.tail))
+
+
+async def prepare(model: Model, settings: Settings) -> Prepared:
+    template = await build_template(model)
+    warming = Warming(model, settings.warm_prefix, [label.token for label in template.labels])
+    return Prepared(model, template, await build_thinking_template(model, template), PlainTokenizer(model), warming)

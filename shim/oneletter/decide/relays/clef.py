@@ -9,15 +9,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from oneletter.decide.backends import Backend
-from oneletter.decide.gates.profile import digest
 from oneletter.decide.readout.tokenizer import PlainTokenizer
 from oneletter.decide.relays.link import Link, broken
-from oneletter.decide.relays.peer import Relayed, Served, find_listed
+from oneletter.decide.relays.peer import Relayed, Served, find_listed, plain
 from oneletter.decide.relays.systemone import Spelled, exchange, spell
-from oneletter.decide.relays.text import plain
 from oneletter.engines.engine import ModelInfo
 from oneletter.engines.vllm.model import VllmModel
 from oneletter.errors import ContextOverflow, SetupError
+from oneletter.files import digest
 from oneletter.settings import Settings
 from oneletter.wire.reply import Limits, Usage
 from oneletter.wire.request import Question, Text

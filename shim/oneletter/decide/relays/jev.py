@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 from oneletter.decide.backends import Backend
 from oneletter.decide.relays.link import Link, broken
-from oneletter.decide.relays.peer import Counts, Relayed, Served, Shape, distribution, find_listed
-from oneletter.decide.relays.text import CONTROL, plain
+from oneletter.decide.relays.peer import CONTROL, Counts, Relayed, Served, Shape, distribution, find_listed, plain
 from oneletter.errors import SetupError
 from oneletter.letters.wording import lettered, option_texts, question_text
 from oneletter.settings import Settings

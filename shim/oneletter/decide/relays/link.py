@@ -11,7 +11,6 @@ from oneletter.errors import (
     ContextOverflow,
     EngineError,
     EngineRefused,
-    EngineUnreachable,
     InvalidRequest,
     OneletterError,
     SetupError,
@@ -31,15 +30,12 @@ _STATED_LIMIT = re.compile(r"at most (\d{1,4}) (options|for this model)")
 
 class Link:
     def __init__(self, backend: Backend, timeout_s: float) -> None:
-        self.http = Http(backend.url, key=backend.key(), timeout_s=timeout_s)
+        self.http = Http(backend.url, key=backend.key(), timeout_s=timeout_s, repeat=True)
         self._look_timeout_s = min(_LOOK_TIMEOUT_S, timeout_s)
 
     async def look(self, path: str) -> dict[str, object] | None:
         """What a route that describes the server says, or None where it has no such route."""
-        try:
-            response = await self.http.get(path, timeout_s=self._look_timeout_s)
-        except EngineUnreachable:
-            response = await self.http.get(path, timeout_s=self._look_timeout_s)
+        response = await self.http.get(path, timeout_s=self._look_timeout_s)
         if response.status in (400, 404, 405, 422, 501):
             return None
         if response.status != 200:
@@ -48,10 +44,7 @@ class Link:
         return body if isinstance(body, dict) else None
 
     async def ask(self, path: str, body: object, shape: type[M]) -> M:
-        try:
-            response = await self.http.post(path, body)
-        except EngineUnreachable:  # often a kept-alive connection that was closed; a decision is safe to repeat
-            response = await self.http.post(path, body)
+        response = await self.http.post(path, body)
         if response.status != 200:
             raise self._failure(response, path)
         try:

@@ -1,6 +1,7 @@
 """The seam between the relay and each kind of server, and what they have in common."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -9,12 +10,19 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt
 
 from oneletter.decide.relays.link import Link, broken
 from oneletter.errors import SetupError
+from oneletter.letters.control import break_up
+from oneletter.letters.wording import as_text
 from oneletter.wire.reply import Limits, Usage
 from oneletter.wire.request import Probability, Question, Text
 
 # Some servers round to two decimals, and some compute in bfloat16.
 ROUNDING = 0.01
 _MOST_DRIFT = 0.05
+# Such a server tokenises whatever it is sent, and need not offer its tokenizer, so these go by the families' spellings.
+CONTROL = re.compile(
+    r"<[|｜][^\s<>]{1,60}>|<[^\s<>|]{1,60}\|>|</?(?:think|tool_call|tool_response|s|bos|eos)>|<(?:start|end)_of_\w{1,20}>"
+    r"|\[/?(?:INST|SYSTEM_PROMPT|TOOL_CALLS|TOOL_RESULTS|AVAILABLE_TOOLS)\]"
+)
 
 
 @dataclass(frozen=True)
@@ -95,3 +103,9 @@ async def find_listed(link: Link, wanted: str | None) -> Listed:
         names = ", ".join(str(each.name) for each in listed)
         raise SetupError(f"{link.http.url} does not serve {wanted}", f"set its model to one that it does ({names})")
     return Listed(wanted)
+
+
+def plain(value: Text, marks: re.Pattern[str] = CONTROL) -> str:
+    """Always a string. Given JSON, some servers print Python's repr of it, some turn chat messages into real turns,
+    and some open the paths and URLs in it."""
+    return marks.sub(lambda found: break_up(found[0], {found[0]}), as_text(value))

@@ -5,9 +5,9 @@ from functools import partial
 
 from oneletter.concurrency import Shared, all_of
 from oneletter.decide.admission import Admission, Ticket
-from oneletter.decide.gates.profile import digest
 from oneletter.decide.relays.peer import Peer, Relayed, Served
 from oneletter.errors import InvalidRequest, OneletterError
+from oneletter.files import digest
 from oneletter.letters.answers import build_answer
 from oneletter.settings import Settings
 from oneletter.wire.reply import Card, Extras, Inspection, Limits, Reply, Usage

@@ -5,8 +5,7 @@ from urllib.parse import urlencode
 
 from oneletter.decide.backends import Backend
 from oneletter.decide.relays.link import Link, broken
-from oneletter.decide.relays.peer import ROUNDING, Counts, Relayed, Served, Shape, distribution, find_listed
-from oneletter.decide.relays.text import plain
+from oneletter.decide.relays.peer import ROUNDING, Counts, Relayed, Served, Shape, distribution, find_listed, plain
 from oneletter.errors import InvalidRequest, SetupError
 from oneletter.letters.wording import question_text
 from oneletter.settings import Settings

@@ -1,13 +1,16 @@
 """An overlay's folder: the patched files, laid out as in the `vllm` package, ready to mount."""
 
+import re
 from pathlib import Path
 from typing import NamedTuple
 
-from oneletter.deploy.overlay import edits, upstream
+from oneletter.deploy.overlay import upstream
 from oneletter.deploy.overlay.manifest import Overlay, PatchedFile, sha256
 from oneletter.deploy.overlay.stock import Stock, read_file, read_image, read_path
 from oneletter.errors import SetupError, UsageError
 from oneletter.files import replacing
+
+_HUNK = re.compile(rb"^@@ -(\d+),0 \+\d+(?:,\d+)? @@.*\n((?:\+.*\n)+)", re.MULTILINE)
 
 
 class PatchMount(NamedTuple):
@@ -94,7 +97,7 @@ def patched_files(manifest: Overlay, source: Path | None, stock: Stock | None) -
 
 def _edited(manifest: Overlay, file: PatchedFile, data: bytes) -> bytes:
     diff = manifest.folder / file.source
-    if not file.matches(data) and not file.matches(data := edits.insert(data, diff.read_bytes())):
+    if not file.matches(data) and not file.matches(data := insert(data, diff.read_bytes())):
         raise SetupError(f"{diff} gives SHA-256 {sha256(data)}, not the pinned one", "install oneletter again")
     return data
 
@@ -117,3 +120,11 @@ def _mismatch(file: PatchedFile, data: bytes | None, expected: str) -> str:
 
 def _summary(problems: list[str]) -> str:
     return problems[0] + (f" (and {len(problems) - 1} more)" if len(problems) > 1 else "")
+
+
+def insert(stock: bytes, diff: bytes) -> bytes:
+    """Our diffs have no context and only add lines, so they hold none of vLLM's code. Hashes catch any other."""
+    lines = stock.splitlines(keepends=True)
+    for after, added in reversed(_HUNK.findall(diff.replace(b"\r\n", b"\n"))):
+        lines[int(after) : int(after)] = [line[1:] for line in added.splitlines(keepends=True)]
+    return b"".join(lines)

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from oneletter.errors import UsageError
-from oneletter.files import read_document, shipped
+from oneletter.errors import UsageError, first_problem
+from oneletter.files import check_version, read_document, shipped
 
 FORMAT = 1
 
@@ -90,10 +90,8 @@ def read(path: Path) -> Overlay:
     data = read_document(path)
     if not isinstance(data, dict):
         raise UsageError(f"{path} is not an overlay's manifest")
-    if isinstance(found := data.get("format"), int) and found > FORMAT:
-        raise UsageError(f"{path} has format {found} and this release reads {FORMAT}", "upgrade oneletter")
+    check_version(path, data.get("format"), FORMAT)
     try:
         return Overlay.model_validate(data | {"folder": path.parent})
     except ValidationError as error:
-        first = error.errors()[0]
-        raise UsageError(f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+        raise UsageError(f"{path}: {first_problem(error)}") from None

@@ -1,14 +1,13 @@
 """Files that are not ours to ship: taken from a pinned commit of their repository, or from a clone of it."""
 
-import http.client
 import subprocess
-import urllib.error
-import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
 
+import httpx
+
 from oneletter.deploy.overlay.manifest import PatchedFile, Pinned, Upstream, sha256
-from oneletter.deploy.overlay.stock import MAX_FILE_BYTES, read_file
+from oneletter.deploy.overlay.stock import read_file
 from oneletter.errors import SetupError, UsageError
 
 _TIMEOUT_SECONDS = 30
@@ -23,13 +22,10 @@ def _download(upstream: Upstream, file: Pinned) -> bytes:
     url = f"{upstream.raw_url}/{upstream.commit}/{file.source}"
     fix = f"clone {upstream.repository} and give the clone's folder"
     try:
-        # Unlike our client for users' text, urllib honours the proxy variables, as a public download should.
-        with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as reply:
-            data: bytes = reply.read(MAX_FILE_BYTES)
-    except (OSError, http.client.HTTPException) as error:
-        if isinstance(error, urllib.error.HTTPError):
-            error.close()
-        raise SetupError(f"cannot download {url}: {getattr(error, 'reason', error)}", f"{fix}") from None
+        # Unlike users' text, a public download may go by the proxy variables, and follow redirects.
+        data = httpx.get(url, timeout=_TIMEOUT_SECONDS, follow_redirects=True).raise_for_status().content
+    except httpx.HTTPError as error:
+        raise SetupError(f"cannot download {url}: {str(error).partition(' for url')[0]}", fix) from None
     if not file.matches(data):
         raise SetupError(f"{url} has SHA-256 {sha256(data)[:16]}, not the pinned {file.sha256[:16]}", f"{fix}")
     return data

@@ -16,7 +16,7 @@ _LISTING_TIMEOUT_S = 10
 
 class VllmEngine:
     def __init__(self, url: str, settings: Settings) -> None:
-        self._http = Http(url, key=reveal(settings.vllm_api_key), timeout_s=settings.timeout)
+        self._http = Http(url, key=reveal(settings.vllm_api_key), timeout_s=settings.timeout, repeat=True)
         self._settings = settings
         self._current: tuple[ServedModel, VllmModel] | None = None
         self._trusted_until = 0.0

@@ -140,10 +140,7 @@ class VllmModel:
         self, path: str, body: Body, headers: dict[str, str] | None = None, timeout_s: float | None = None
     ) -> Response:
         try:
-            try:
-                response = await self._http.post(path, body, headers=headers, timeout_s=timeout_s)
-            except EngineUnreachable:  # often a kept-alive connection that was closed; every call is safe to repeat
-                response = await self._http.post(path, body, headers=headers, timeout_s=timeout_s)
+            response = await self._http.post(path, body, headers=headers, timeout_s=timeout_s)
         except EngineUnreachable:
             self._on_doubt()
             raise

@@ -1,0 +1,43 @@
+"""The rows of a table that has the right answers in it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from oneletter.errors import UsageError
+from oneletter.tables.cells import as_text
+from oneletter.tables.labels import Labels
+from oneletter.tables.state import States, is_blank
+from oneletter.tables.table import Row, Table
+from oneletter.wire.request import Question, Text
+
+
+class LabelledRow(NamedTuple):
+    row: Row
+    state: Text
+    labels: dict[str, str]
+    """Each question's outcome, where its cell is not empty."""
+
+
+def labelled_rows(
+    table: Table, questions: Mapping[str, Question], columns: Sequence[str], *, partial: bool = False
+) -> Iterator[LabelledRow]:
+    """A labelled row cannot be skipped without changing the score, so one that cannot be asked is refused."""
+    label_columns = {table.find(name) for name in questions} - {None}
+    for column in columns:
+        if table.find(column) in label_columns:
+            raise UsageError(f"--column {column!r} holds the labels", "name the column with the text")
+    states, labels = States(table, columns, questions=questions), Labels(table, questions, partial=partial)
+    for row in table.rows():
+        found = LabelledRow(row, states.of(row), labels.of(row))
+        if found.labels:
+            _check_askable(found.state, table.where(row))
+        yield found
+
+
+def _check_askable(state: Text, where: str) -> None:
+    if is_blank(state):
+        raise UsageError(f"{where}: the row has a label and no text", "fill it in, or delete the row")
+    try:
+        as_text(state).encode()
+    except UnicodeError:
+        raise UsageError(f"{where}: half of a surrogate pair, which is not text", "repair or delete the row") from None
