@@ -1,13 +1,13 @@
 """Three ways to get an item's probabilities: a decision server's readout, or a chat model writing them out."""
 
-import json
 import re
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from oneletter.bench import harness
 from oneletter.bench.harness import Returned
 from oneletter.bench.tasks import Task
+from oneletter.letters.wording import as_text
 
 _FLAT_OBJECT = re.compile(r'\{(?:[^{}"]|"(?:[^"\\]|\\.)*+")*+\}')
 _THOUGHT_START, _THOUGHT_END = "<think>", "</think>"
@@ -15,15 +15,6 @@ _WRITE = (
     "Reply with one JSON object and nothing else. Its keys are exactly {keys}. "
     "Each value is the probability, from 0 to 1, that this option is the right answer. The values sum to 1."
 )
-
-
-class Elicitation(Protocol):
-    @property
-    def path(self) -> str: ...
-
-    def body(self, task: Task) -> dict[str, Any]: ...
-
-    def read(self, task: Task, body: dict[str, Any]) -> Returned: ...
 
 
 @dataclass(frozen=True)
@@ -39,10 +30,6 @@ class Native:
         return harness.read_reply(task, body)
 
 
-def _text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
 def _descriptions(task: Task) -> dict[str, object]:
     criteria = task.question.get("criteria") or {}
     if isinstance(criteria, list):
@@ -54,10 +41,12 @@ def _descriptions(task: Task) -> dict[str, object]:
 
 def written_prompt(task: Task) -> str:
     described = _descriptions(task)
-    options = "\n".join(_text([name])[1:-1] + (f": {_text(text)}" if text else "") for name, text in described.items())
-    instructions = _text(task.question.get("instructions") or "Which option fits best?")
-    keys = _text(list(described))[1:-1]
-    return f"{_text(task.state)}\n\n{instructions}\n\nOptions:\n{options}\n\n{_WRITE.format(keys=keys)}"
+    options = "\n".join(
+        as_text([name])[1:-1] + (f": {as_text(text)}" if text else "") for name, text in described.items()
+    )
+    instructions = as_text(task.question.get("instructions") or "Which option fits best?")
+    keys = as_text(list(described))[1:-1]
+    return f"{as_text(task.state)}\n\n{instructions}\n\nOptions:\n{options}\n\n{_WRITE.format(keys=keys)}"
 
 
 def _last_object(text: str) -> dict[str, Any] | None:

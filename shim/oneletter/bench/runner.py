@@ -15,7 +15,7 @@ from oneletter.bench import harness
 from oneletter.bench.harness import Returned, StopRules
 from oneletter.bench.journal import ResultsFile, open_results
 from oneletter.bench.manifest import Hardware, Manifest, now
-from oneletter.bench.methods import Elicitation, Native, Written
+from oneletter.bench.methods import Native, Written
 from oneletter.bench.rows import Method, ResultRow, task_fields
 from oneletter.bench.tasks import Task, dataset_hash, recognise
 from oneletter.concurrency import for_each
@@ -91,7 +91,7 @@ def _manifest(plan: BenchPlan, url: str, model: str, card: Card | None) -> Manif
 class _Runner:
     plan: BenchPlan
     http: Http
-    asker: Elicitation
+    asker: Native | Written
     journal: ResultsFile
     advance: Callable[[], None]
     rules: StopRules = field(default_factory=StopRules)

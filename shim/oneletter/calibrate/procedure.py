@@ -8,15 +8,7 @@ import numpy as np
 
 from oneletter.calibrate.certificate import Flags, certify, errors_allowed, plan_thresholds, rows_needed
 from oneletter.calibrate.fitting import Fit, Ints, fit_correction
-from oneletter.calibrate.policy import (
-    Answers,
-    Forecast,
-    Policy,
-    Reads,
-    cheapest,
-    forecast_policies,
-    replay,
-)
+from oneletter.calibrate.policy import Answers, Forecast, Policy, Reads, cheapest, forecast_policies, replay
 from oneletter.decide.gates.correction import Floats
 from oneletter.decide.gates.profile import Certificate
 from oneletter.wire.reply import Step

@@ -5,15 +5,7 @@ from urllib.parse import urlencode
 
 from pydantic import BaseModel, ValidationError
 
-from oneletter.errors import (
-    EngineError,
-    EngineRefused,
-    InvalidRequest,
-    OneletterError,
-    Problem,
-    SetupError,
-    TooLarge,
-)
+from oneletter.errors import EngineError, EngineRefused, InvalidRequest, OneletterError, Problem, SetupError, TooLarge
 from oneletter.http import Http, Response
 from oneletter.wire.reply import Card, Inspection, Reply
 from oneletter.wire.request import Request

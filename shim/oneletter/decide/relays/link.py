@@ -7,14 +7,7 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 from oneletter.decide.backends import Backend
-from oneletter.errors import (
-    ContextOverflow,
-    EngineError,
-    EngineRefused,
-    InvalidRequest,
-    OneletterError,
-    SetupError,
-)
+from oneletter.errors import ContextOverflow, EngineError, EngineRefused, InvalidRequest, OneletterError, SetupError
 from oneletter.http import Http, Response
 
 M = TypeVar("M", bound=BaseModel)
