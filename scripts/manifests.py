@@ -10,7 +10,7 @@ _INTRODUCTION = """\
 <!-- Generated from patches/*/manifest.yaml: python -m scripts.manifests > patches/MANIFEST.md -->
 
 Every file that an overlay replaces, with its SHA-256 before and after. Paths are inside the `vllm` package.
-[docs/overlays.md](../docs/overlays.md) says how to use them, and what has been tested."""
+[docs/deploy.md](../docs/deploy.md#overlays) says how to use them, and what has been tested."""
 
 _STATES = {"upstream": "In vLLM", "gone": "Not needed", "ours": "Our edit"}
 

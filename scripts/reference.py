@@ -1,4 +1,4 @@
-"""Write docs/commands.md and docs/settings.md from the code."""
+"""Write docs/commands.md from the code."""
 
 import contextlib
 import io
@@ -12,7 +12,7 @@ import typer
 from oneletter import cli
 from oneletter.settings import Settings, spellings
 
-DOCS = Path(__file__).resolve().parents[1] / "docs"
+PAGE = Path(__file__).resolve().parents[1] / "docs/commands.md"
 NOTE = "<!-- Written by `make docs`. Edit the code, not this page. -->"
 
 
@@ -24,9 +24,9 @@ def _paths(group: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
 def commands_page() -> str:
     app = cli.build()
     parts = [
-        f"# Commands\n\n{NOTE}\n\nResults go to standard output and progress to standard error. A failure is one line "
-        "that names its cause.\nIn a clone, `make` puts the command at `.venv/bin/oneletter`.\n\n"
-        "## serve\n\nIts flags are the [settings](settings.md).\n"
+        f"# Commands and settings\n\n{NOTE}\n\nResults go to standard output and progress to standard error. "
+        "A failure is one line that names its cause.\nIn a clone, `make` puts the command at `.venv/bin/oneletter`.\n\n"
+        "## serve\n\nIts flags are the [settings](#settings).\n"
     ]
     for path in _paths(typer.main.get_command(app)):
         if path != ("serve",):
@@ -34,24 +34,21 @@ def commands_page() -> str:
                 app([*path, "--help"], prog_name="oneletter", standalone_mode=False, terminal_width=110)
             text = shown.getvalue().replace(f"{Path.home()}{os.sep}", "~/")
             parts.append(f"## {' '.join(path)}\n\n```text\n{text}```\n")
-    return "\n".join(parts)
+    return "\n".join([*parts, _settings()])
 
 
-def settings_page() -> str:
+def _settings() -> str:
     rows = []
     for name, field in Settings.model_fields.items():
         flag, variable = spellings(name)
         default = "" if field.default is None else f"`{str(field.default).lower()}`"
         rows.append(f"| `{flag}` | `{variable}` | {default} | {field.description} |\n")
     return (
-        f"# Settings\n\n{NOTE}\n\nEach is a flag of `oneletter serve` and a variable, and the flag wins. A switch also "
+        "## Settings\n\nEach is a flag of `oneletter serve` and a variable, and the flag wins. A switch also "
         "has a `--no-` form.\nGive keys as variables, since other users of the machine can read a command line.\n\n"
         f"| Flag | Variable | Default | |\n|---|---|---|---|\n{''.join(rows)}"
     )
 
 
-PAGES = {"commands.md": commands_page, "settings.md": settings_page}
-
 if __name__ == "__main__":
-    for name, page in PAGES.items():
-        (DOCS / name).write_text(page(), encoding="utf-8")
+    PAGE.write_text(commands_page(), encoding="utf-8")

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from oneletter.settings import Settings, spellings
-from scripts.reference import PAGES
+from scripts.reference import PAGE, commands_page
 from tests.support.asking import decide
 from tests.support.servers import ROOT
 
@@ -22,9 +22,8 @@ def anchors(page):
     }
 
 
-@pytest.mark.parametrize("name", PAGES)
-def test_a_generated_page_is_current(name):
-    assert (ROOT / "docs" / name).read_text() == PAGES[name](), "run `make docs`"
+def test_the_generated_page_is_current():
+    assert PAGE.read_text() == commands_page(), "run `make docs`"
 
 
 def test_every_link_leads_somewhere():
@@ -47,7 +46,7 @@ def test_every_setting_that_a_page_names_exists():
     assert named == {spellings(name)[1] for name in Settings.model_fields}
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/api.md", "docs/effort.md"])
+@pytest.mark.parametrize("name", ["README.md", "docs/api.md", "docs/questions.md"])
 def test_a_pages_example_request_is_answered(shim, name):
     text = (ROOT / name).read_text()
     body, _ = json.JSONDecoder().raw_decode(text, re.search(r'\{\s*"state"', text).start())

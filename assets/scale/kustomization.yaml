@@ -1,4 +1,4 @@
-# kubectl apply -k . ; docs/scaling.md lists what to set first.
+# kubectl apply -k . ; docs/serving.md lists what to set first.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [vllm.yaml, router.yaml, shim.yaml]

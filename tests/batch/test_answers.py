@@ -113,7 +113,7 @@ def test_what_cannot_be_written_is_refused_before_any_row_is_asked(desk, out, ex
     assert desk.files() == {"soft.csv", "hard.csv"}
 
 
-def test_a_dry_run_counts_tokens_and_names_the_rows_that_will_not_fit(desk):
+def test_a_dry_run_counts_tokens_and_names_the_rows_that_are_too_long(desk):
     desk.table(["12345", LONG, "12345", "123", LONG])
     found = json.loads(desk.run("--dry-run", "--json").out)
     assert (found["rows"], found["distinct"], found["input_tokens"]) == (5, 3, 8)

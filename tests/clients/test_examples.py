@@ -1,4 +1,4 @@
-"""docs/recipes.md: its commands, and what its programs do when the server is no help."""
+"""docs/clients.md's examples: their commands, and what the programs do when the server is no help."""
 
 import asyncio
 import json
@@ -19,7 +19,7 @@ HARMLESS = {"command": "only reads"}
 
 def test_the_documented_gate_gives_its_verdict_and_status(shim_url, fake):
     fake.position_bias = 10
-    printed = output(documented("recipes.md", GATE.name, {8009: shim_url}) + " --deadline 120")
+    printed = output(documented("clients.md", GATE.name, {8009: shim_url}) + " --deadline 120")
     assert json.loads(printed)["verdict"] == "allow"
     assert "cat README.md" in fake.prompts()[-1]
 
@@ -128,7 +128,7 @@ def route(shim_url, vllm_url, tickets, *flags):
 
 
 def test_the_documented_router_drafts_only_where_the_gate_says_act(shim_url, fake_url, chats):
-    printed = output(documented("recipes.md", "route_and_draft.py", {8009: shim_url, 8000: fake_url}))
+    printed = output(documented("clients.md", "route_and_draft.py", {8009: shim_url, 8000: fake_url}))
     sure, unsure = map(json.loads, printed.splitlines())
     assert (sure["team"], sure["gate"], sure["draft"]) == ("shipping", "act", "Sorry.")
     assert (unsure["gate"], unsure["draft"]) == ("escalate", None)

@@ -13,7 +13,7 @@ from oneletter.deploy.plan import make_plan
 from oneletter.deploy.recipe import Selection, load, names
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / name for name in ("H100.md", "SPARK.md", "docs/deploy.md", "docs/doctor.md", "docs/overlays.md")]
+PAGES = [ROOT / name for name in ("H100.md", "SPARK.md", "docs/deploy.md")]
 _PART = re.compile(r"(<!-- generated: (\w+) ?(\S*) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 

@@ -32,7 +32,7 @@ def changed(*overrides):
 
 class TestMachine:
     @pytest.mark.parametrize(("gpu", "recipe"), [("nvl", "h100"), ("spark", "spark"), ("h100-80", "gpu")])
-    def test_a_sound_machine_has_no_fault_with_the_recipe_that_fits_it(self, world, gpu, recipe):
+    def test_a_sound_machine_has_no_fault_with_the_recipe_that_suits_it(self, world, gpu, recipe):
         world.become(gpu)
         (world.folder / "pulled").touch()
         result = world.oneletter("doctor", *world.ports)

@@ -34,6 +34,6 @@ def test_each_deployment_command_parses_and_its_recipe_loads(page):
 
 
 def test_every_check_and_every_setting_of_a_recipe_is_described():
-    checks, settings = [(ROOT / "docs" / name).read_text() for name in ("doctor.md", "deploy.md")]
-    assert [check for check in CHECKS if f"| `{check}` |" not in checks] == []
-    assert [name for name in Recipe.model_fields if not re.search(rf"^\|.*`{name}[`.]", settings, re.MULTILINE)] == []
+    page = (ROOT / "docs/deploy.md").read_text()
+    assert [check for check in CHECKS if f"| `{check}` |" not in page] == []
+    assert [name for name in Recipe.model_fields if not re.search(rf"^\|.*`{name}[`.]", page, re.MULTILINE)] == []

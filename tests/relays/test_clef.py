@@ -31,7 +31,7 @@ def test_a_short_request_is_one_call_with_all_its_questions(relay, clef):
     assert relay.get("/health").json()["joint"] is True
 
 
-def test_the_longest_state_that_fits_is_read_and_the_next_is_never_sent(relay, clef):
+def test_the_longest_state_within_the_context_is_read_and_the_next_is_never_sent(relay, clef):
     room = clef.context - 1 - decide(relay, request(""))["usage"]["input_tokens"]
     assert decide(relay, request(" word" * room))["usage"]["input_tokens"] == clef.context - 1
     clef.calls.clear()

@@ -30,7 +30,7 @@ def test_the_router_keeps_a_state_on_one_replica_and_outlives_the_other(start_sh
         assert [decide(shim, body)["answers"] for body in bodies] == before
 
 
-def test_the_manifests_fit_kubernetes_schemas_and_each_other():
+def test_the_manifests_match_kubernetes_schemas_and_each_other():
     files = yaml.safe_load((SCALE / "kustomization.yaml").read_text())["resources"]
     objects = [each for name in files for each in yaml.safe_load_all((SCALE / name).read_text())]
     for each in objects:

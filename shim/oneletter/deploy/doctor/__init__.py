@@ -1,1 +1,1 @@
-"""What is wrong with a deployment, and the fix. docs/doctor.md lists the checks."""
+"""What is wrong with a deployment, and the fix. docs/deploy.md lists the checks."""
