@@ -1,34 +1,23 @@
 """Files: reading those that users write by hand, finding those that we ship, and writing one safely."""
 
-import codecs
 import hashlib
 import json
 import os
 import re
 import secrets
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
 import filelock
 import yaml
 
 from oneletter.errors import UsageError
 
 _MAX_DOCUMENT_BYTES = 32 << 20
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_HIGH = re.compile(r"[^\x00-\x7f]")
-# A Windows-1252 letter before closing punctuation, as in ß“ or É”. Â, Ã and â are left out: real UTF-8 is full of them.
-_BY_CHANCE = re.compile(rb"[\xc4-\xe1\xe3-\xef][\x85\x91-\x94\x96\x97\x99\x9b\xa0\xab\xae\xb0\xb2\xb4\xbb]+")
+_FIRST_ACCENTS = re.compile(rb"[\x80-\xff]{1,64}.{0,10}[\x80-\xbf]{0,3}")  # it ends on a whole character
 
 
 def shipped(folder: str) -> Path:
@@ -47,47 +36,20 @@ def expanded(path: str | Path) -> Path:
         raise UsageError(f"{path}: there is no home folder for {Path(path).parts[0]}", "give the full path") from None
 
 
-@dataclass
-class Utf8Tally:
-    """How the bytes outside ASCII fare as UTF-8."""
-
-    invalid: int = 0
-    valid: int = 0
-    telling: int = 0
-    """Those of the valid sequences that Windows-1252 text would hardly hold by chance."""
-
-    @classmethod
-    def of(cls, chunks: Iterable[bytes]) -> "Utf8Tally":
-        tally, decoder = cls(), codecs.getincrementaldecoder("utf-8")("surrogateescape")
-        for chunk in chunks:
-            for character, count in Counter(_HIGH.findall(decoder.decode(chunk))).items():
-                if "\udc80" <= character <= "\udcff":
-                    tally.invalid += count
-                else:
-                    tally.valid += count
-                    tally.telling += 0 if _BY_CHANCE.fullmatch(character.encode()) else count
-        tally.invalid += len(decoder.decode(b"", final=True))
-        return tally
-
-    @property
-    def another_encoding(self) -> bool:
-        """As against UTF-8 with damage, which a code page would garble."""
-        return not self.telling and self.valid <= self.invalid
+def encoding_of(data: bytes) -> str:
+    """A form of Unicode, or Windows-1252. Decoding is strict, so damage and other scripts' code pages fail there."""
+    unicode = json.detect_encoding(data)
+    found = None if data.isascii() else _FIRST_ACCENTS.search(data)
+    # The library weighs how messy text looks, and would garble some valid UTF-8. ASCII around the sample dilutes that.
+    if unicode != "utf-8" or not found or found[0].decode(errors="ignore").encode() == found[0]:
+        return unicode
+    sample = data[max(found.start() - 10, 0) : found.end()]
+    return "cp1252" if charset_normalizer.from_bytes(sample, threshold=0.4, cp_isolation=["cp1252"]) else unicode
 
 
 def decode(data: bytes) -> str:
-    """Text as editors save it: UTF-8, UTF-16 or UTF-32 by its mark, else Windows-1252. Raises UnicodeError."""
-    for mark, encoding in _BOMS:
-        if data.startswith(mark):
-            return data.decode(encoding)
-    if b"\0" in data[:2]:
-        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le")
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        if not Utf8Tally.of([data]).another_encoding:
-            raise
-        return data.decode("cp1252")
+    """Text as editors save it. Raises UnicodeError."""
+    return data.decode(encoding_of(data))
 
 
 def read_text(path: Path) -> str:

@@ -12,7 +12,7 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 from oneletter.errors import UsageError, first_problem
-from oneletter.files import decode
+from oneletter.files import decode, encoding_of
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -66,9 +66,8 @@ def read_lines(path: Path) -> Iterator[Line]:
     try:
         with io.BufferedReader(io.FileIO(path), 1 << 20) as file:
             head = file.peek()
-            wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in head[:2]
             source: io.BufferedIOBase = file
-            if wide or (b"\r" in head and b"\n" not in head):
+            if encoding_of(head).startswith(("utf-16", "utf-32")) or (b"\r" in head and b"\n" not in head):
                 source = io.BytesIO(decode(file.read()).replace("\r\n", "\n").replace("\r", "\n").encode())
             for number, marked in enumerate(source, 1):
                 data = marked.removeprefix(codecs.BOM_UTF8)  # on any line: files get joined end to end

@@ -4,9 +4,12 @@ from datetime import datetime
 
 import openpyxl
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from oneletter.errors import UsageError
-from oneletter.files import decode, read_document
+from oneletter.files import decode, encoding_of, read_document
+from oneletter.progress import Progress
 from oneletter.tables.read import open_table
 from oneletter.tables.state import States
 from oneletter.tables.table import Hints
@@ -228,12 +231,41 @@ def test_windows_1252_that_is_partly_valid_utf_8_by_chance(read, text):
     assert decode(text.encode("cp1252")) == text
 
 
-def test_a_mix_of_encodings_is_refused_with_the_likelier_one(read):
-    mixed = "id,text\n1,für Jürgen\n".encode("cp1252") + "2,é\n".encode()
-    with pytest.raises(UsageError, match="perhaps cp1252"):
-        read(mixed)
+@pytest.mark.parametrize("text", ["não há ações", "café", "Price: £20", "Größe ändern", "It’s late"])
+def test_short_windows_1252_is_read(text):
+    assert decode(f"id,text\n1,{text}\n".encode("cp1252")) == f"id,text\n1,{text}\n"
+
+
+@settings(max_examples=300, derandomize=True, database=None, deadline=None)
+@given(st.text(), st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]))
+def test_unicode_is_never_taken_for_anything_else(text, encoding):
+    data = f"id,{text}".encode(encoding)
+    assert (encoding_of(data), decode(data)) == (encoding, f"id,{text}")
+
+
+@pytest.mark.parametrize("damage", [b"\xff", b"\xe9", b"\xc3", b"\xe2\x80"])
+@pytest.mark.parametrize("text", ["Je n’ai pas reçu ma commande", "Не могу войти", "ログインできません"])
+def test_damaged_utf_8_is_refused_at_its_line(read, text, damage):
+    damaged = f"id,text\n1,{text}\n2,and then ".encode() + damage + b" more\n"
+    with pytest.raises(UsageError, match=r"t\.csv:3: not valid UTF-8"):
+        read(damaged)
     with pytest.raises(UnicodeError):
-        decode(mixed)
+        decode(damaged)
+
+
+@pytest.mark.parametrize("name", ["latin-99", "rot13"])
+def test_an_unknown_encoding_is_refused(read, name):
+    with pytest.raises(UsageError, match="is unknown"):
+        read(CLEAN, encoding=name)
+
+
+def test_a_table_that_is_not_unicode_gets_a_notice(tmp_path, capsys):
+    (path := tmp_path / "t.csv").write_bytes("id;text\n1;Moje hasło nie działa\n".encode("cp1250"))
+    assert open_table(path, progress=Progress()).encoding == "cp1252"
+    notice = capsys.readouterr().err
+    assert all(part in notice for part in ("cp1252", "'has³o'", "--encoding"))
+    assert next(open_table(path, Hints(encoding="cp1250"), progress=Progress()).rows()).text(1).endswith("działa")
+    assert not capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["q.json", "q.yaml"])

@@ -58,10 +58,17 @@ def test_csv_for_excel_keeps_its_semicolons_and_gets_a_mark(tmp_path):
 
 
 def test_text_stays_text_in_a_workbook(tmp_path):
-    (tmp_path / "in.csv").write_bytes(b'a,b,c,d,e\n007,12345678901234567890,=1+1,#N/A,"x\r\ny"\n')
+    (tmp_path / "in.csv").write_bytes(b'a,b,c,d,e\n007,12345678901234567890,=1+1,#N/A,"x\ny"\n')
     cells = openpyxl.load_workbook(copy(tmp_path / "in.csv", tmp_path / "out.xlsx")).active[2]
-    assert [cell.value for cell in cells] == ["007", "12345678901234567890", "=1+1", "#N/A", "x\r\ny", 0.5]
+    assert [cell.value for cell in cells] == ["007", "12345678901234567890", "=1+1", "#N/A", "x\ny", 0.5]
     assert [cell.data_type for cell in cells] == [*"sssssn"]
+
+
+@pytest.mark.parametrize("text", ["<r>a & b</r>", "http://example.com", "{=A1}", "_x0041_"])
+def test_text_that_a_workbook_writer_might_interpret_is_kept(tmp_path, text):
+    (tmp_path / "in.csv").write_text(f"id,text\n1,{text}\n")
+    assert next(open_table(copy(tmp_path / "in.csv", tmp_path / "out.xlsx")).rows()).text(1) == text
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.csv", "out.xlsx"]
 
 
 def test_a_workbook_keeps_its_types_and_number_formats(tmp_path):

@@ -3,14 +3,12 @@
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from pydantic_core import to_json
 
 from oneletter.errors import UsageError
 from oneletter.files import file_hash
 from oneletter.tables.cells import as_json
-from oneletter.tables.read import open_table
 from oneletter.tables.state import States
 from oneletter.tables.table import Hints, Row, Table
 from oneletter.wire.request import Options, Question, Request, Text
@@ -37,13 +35,12 @@ class Job:
     """What must stay the same for a run to resume, under the words that an error uses for it."""
 
     @classmethod
-    def open(
-        cls, path: Path, hints: Hints, columns: Sequence[str], questions: dict[str, Question], model: str | None = None
+    def of(
+        cls, table: Table, hints: Hints, columns: Sequence[str], questions: dict[str, Question], model: str | None
     ) -> "Job":
-        table = open_table(path, hints, expect=columns)
         reading = (columns, table.header_row, table.delimiter, table.encoding, table.sheet, hints.no_quotes)
         identity = {
-            "the input": file_hash(path),
+            "the input": file_hash(table.path),
             "the choice of columns, or how the input is read,": _digest(reading),
             "a question": _digest(questions),
         }

@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError, model_valid
 from oneletter.errors import UsageError, printable
 from oneletter.files import expanded
 from oneletter.jsonl import amend, in_bulk, read_lines
+from oneletter.progress import Progress
 from oneletter.tables.labelled import labelled_rows
 from oneletter.tables.read import open_table
 from oneletter.tables.table import Hints
@@ -167,7 +168,7 @@ def labelled_tasks(
     path: Path, questions: Mapping[str, Question], columns: Sequence[str], hints: Hints
 ) -> tuple[list[Task], int]:
     """The tasks, whose ids name the row and the question, and how many label cells were empty."""
-    table = open_table(path, hints, expect=[*columns, *questions])
+    table = open_table(path, hints, expect=[*columns, *questions], progress=Progress())
     asked = {name: question.model_dump(exclude_none=True) for name, question in questions.items()}
     tasks, empty = [], 0
     for row, state, gold in labelled_rows(table, questions, columns):

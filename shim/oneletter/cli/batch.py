@@ -17,7 +17,8 @@ from oneletter.decide.connect import Server, Target, for_a_job, running_instead
 from oneletter.errors import UsageError
 from oneletter.progress import Progress, stderr
 from oneletter.settings import load_settings
-from oneletter.tables.table import Hints, listed
+from oneletter.tables.read import open_table
+from oneletter.tables.table import Hints
 from oneletter.wire.request import read_questions
 
 app = typer.Typer()
@@ -62,7 +63,8 @@ def batch(
         raise UsageError("--vllm and --profile are for a run without --endpoint; a server uses its own")
     if out is None and not dry_run:
         raise UsageError("name the table to write with --out, or give --dry-run")
-    job = Job.open(table, hints, column or [], read_questions(questions), model)
+    source = open_table(table, hints, expect=column or [], progress=Progress())
+    job = Job.of(source, hints, column or [], read_questions(questions), model)
     output = Output(out, prefix, review, review_below, not no_formula_guard) if out else None
     if output:
         output.check(job, also_read=[questions, profile] if profile else [questions])
@@ -76,8 +78,6 @@ def batch(
             f"A server is running at {url}, and this run loads a model of its own. To use it: --endpoint {url}"
         )
     pace = Pace(concurrency, retry_for)
-    if (job.table.header_row or 1) > 1:
-        stderr.print(f"Taking row {job.table.header_row} as the header: {listed(job.table.columns)}.")
 
     if dry_run or not output:
         found = estimate(job, output, target, pace, Progress())

@@ -112,8 +112,8 @@ def calibrate(
     outputs = Outputs.checked(out, reads, report, [labelled, questions_file, *(review or [])])
     questions = read_questions(questions_file)
     expected = [*(column or []), *questions]
-    table = open_table(labelled, hints, expect=expected)
-    reviews = [open_table(path, expect=expected) for path in review or []]  # `batch` wrote these, so they need no hints
+    table = open_table(labelled, hints, expect=expected, progress=Progress())
+    reviews = [open_table(path, expect=expected, progress=Progress()) for path in review or []]  # from `batch`
     samples = read_samples(table, reviews, questions, column or [])
     job = Calibration(questions, samples, outputs.reads, effort, model, concurrency, retry_for)
     result = asyncio.run(_run(job, Server(endpoint, key, timeout), goal, outputs))

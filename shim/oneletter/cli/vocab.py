@@ -11,7 +11,7 @@ import typer
 from oneletter.cli.flags import AsJson, flag, stdout
 from oneletter.deploy.corpus import Corpus
 from oneletter.deploy.vocab import DEFAULT_SIZE, Coverage, build, load_tokens
-from oneletter.progress import Progress, stderr
+from oneletter.progress import Progress
 
 app = typer.Typer()
 
@@ -33,7 +33,7 @@ def vocab(
     as_json: AsJson = False,
 ) -> None:
     """Build a draft vocabulary for MTP, and report its held-out coverage."""
-    read = partial(Corpus, column=column, encoding=encoding, on_skip=lambda why: stderr.print(f"left out: {why}"))
+    read = partial(Corpus, column=column, encoding=encoding, progress=Progress())
     texts, held_texts = read(corpus), read(held_out) if held_out else None
     tokens = load_tokens(tokenizer, revision)
     with Progress().counting("Tokens", None) as advance:

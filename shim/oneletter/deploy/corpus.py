@@ -1,9 +1,11 @@
 """A corpus as a stream of passages: from text files, from a column of tables, and from folders of either."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from oneletter.errors import UsageError
+from oneletter.files import encoding_of
+from oneletter.progress import SILENT, Progress
 from oneletter.tables.encoding import find_encoding, lines
 from oneletter.tables.read import open_table
 from oneletter.tables.table import KINDS, Hints, listed
@@ -13,7 +15,7 @@ _MAX_PASSAGE_CHARACTERS = 100_000  # a tokenizer's working memory is many times 
 
 
 class Corpus:
-    """A named file that cannot be read is an error. One found in a folder is left out, and `on_skip` is told why."""
+    """A named file that cannot be read is an error. One found in a folder is left out, and `progress` is told why."""
 
     def __init__(
         self,
@@ -21,14 +23,14 @@ class Corpus:
         *,
         column: str | None = None,
         encoding: str | None = None,
-        on_skip: Callable[[str], None] = lambda _: None,
+        progress: Progress = SILENT,
     ) -> None:
         for path in paths:
             if not path.is_file() and not path.is_dir():
                 raise UsageError(f"{path} {'is neither a file nor a folder' if path.exists() else 'does not exist'}")
         self._named = {path.resolve() for path in paths}
         self.files = {file.resolve(): file for path in paths for file in _files(path)}
-        self._column, self._encoding, self._on_skip = column, encoding, on_skip
+        self._column, self._encoding, self._progress = column, encoding, progress
 
     def __iter__(self) -> Iterator[str]:
         for resolved, path in self.files.items():
@@ -37,7 +39,7 @@ class Corpus:
             except UsageError as error:
                 if resolved in self._named:
                     raise
-                self._on_skip(error.message)
+                self._progress.say(f"left out: {error.message}")
                 continue
             for text in texts:
                 text = text.replace("\r\n", "\n").replace("\r", "\n")
@@ -50,13 +52,13 @@ class Corpus:
             return self._cells(path)
         with path.open("rb") as file:
             head = file.read(4096)
-        # Text in UTF-16 has zero bytes too, but also a mark, or a zero at one of the first two places.
-        if b"\0" in head and b"\0" not in head[:2] and not head.startswith((b"\xff\xfe", b"\xfe\xff")):
+        if "\0" in head.decode(encoding_of(head), "ignore"):
             raise UsageError(f"{path} is not text", "unpack it, or save it as UTF-8")
-        return _passages(lines(path, find_encoding(path, self._encoding)))
+        return _passages(lines(path, find_encoding(path, self._encoding, self._progress)))
 
     def _cells(self, path: Path) -> Iterator[str]:
-        table = open_table(path, Hints(encoding=self._encoding), expect=[self._column] if self._column else [])
+        expect = [self._column] if self._column else []
+        table = open_table(path, Hints(encoding=self._encoding), expect=expect, progress=self._progress)
         if self._column is None and len(table.columns) != 1:
             raise UsageError(f"{path} has the columns {listed(table.columns)}", "name the one to read with --column")
         index = 0 if self._column is None else table.index(self._column)

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from oneletter.errors import UsageError
+from oneletter.progress import SILENT, Progress
 from oneletter.tables.delimited import open_delimited
 from oneletter.tables.encoding import find_encoding, lines
 from oneletter.tables.jsonl import open_jsonl
-from oneletter.tables.table import KINDS, Hints, Table
+from oneletter.tables.table import KINDS, Hints, Table, listed
 
 _NO_HINTS = Hints()
 _OTHER_FORMATS = {
@@ -20,15 +21,20 @@ _OTHER_FORMATS = {
 }
 
 
-def open_table(path: Path, hints: Hints = _NO_HINTS, *, expect: Sequence[str] = ()) -> Table:
-    """The table in a file. `expect` has names that its header probably holds, which helps to find the header."""
+def open_table(
+    path: Path, hints: Hints = _NO_HINTS, *, expect: Sequence[str] = (), progress: Progress = SILENT
+) -> Table:
+    """The table in a file. `expect` has names that its header probably holds. `progress` is told of each guess."""
     try:
-        return _open(path, hints, expect)
+        table = _open(path, hints, expect, progress)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    if (table.header_row or 1) > 1:
+        progress.say(f"Taking row {table.header_row} as the header: {listed(table.columns)}.")
+    return table
 
 
-def _open(path: Path, hints: Hints, expect: Sequence[str]) -> Table:
+def _open(path: Path, hints: Hints, expect: Sequence[str], progress: Progress) -> Table:
     if path.exists() and not path.is_file():
         raise UsageError(f"{path} is not a file; a table is read more than once, so it cannot be a pipe or a folder")
     with path.open("rb") as file:
@@ -40,7 +46,7 @@ def _open(path: Path, hints: Hints, expect: Sequence[str]) -> Table:
     for mark, what in _OTHER_FORMATS.items():
         if head.startswith(mark):
             raise UsageError(f"{path} is {what}", "save it as CSV, TSV, xlsx or JSON Lines")
-    encoding = find_encoding(path, hints.encoding)
+    encoding = find_encoding(path, hints.encoding, progress)
     first = next((line.strip() for line in lines(path, encoding) if line.strip()), "")
     if "\0" in first:
         raise UsageError(f"{path} is not text", "save it as CSV, TSV, xlsx or JSON Lines, or give --encoding")

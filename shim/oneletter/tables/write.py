@@ -9,6 +9,7 @@ from oneletter.errors import UsageError
 from oneletter.files import replacing
 from oneletter.tables.cells import Cell, as_json, as_text, guard
 from oneletter.tables.table import KINDS, Kind, Row, Table
+from oneletter.tables.xlsx_write import write_xlsx
 
 Extended = tuple[Row, Sequence[Cell]]
 """A row of the source, and the cells to put after it."""
@@ -34,8 +35,6 @@ class Extension:
         kind = kind_to_write(path)
         with replacing(path) as draft:
             if kind == "xlsx":
-                from oneletter.tables.xlsx_write import write_xlsx  # openpyxl loads NumPy
-
                 cells = ([*row.cells, *added] for row, added in rows)
                 write_xlsx(draft, self.source.sheet, [*self.kept, *self.added], cells)
             elif kind == "jsonl":
