@@ -37,9 +37,7 @@ def estimate(job: Job, output: Output | None, target: Target, pace: Pace, progre
 
     def is_first(item: Item) -> bool:
         found.rows += 1
-        return bool(
-            db.execute("SELECT 1 FROM firsts WHERE key = ? AND row = ?", (item.key, item.row.number)).fetchone()
-        )
+        return (item.row.number,) in db.execute("SELECT row FROM firsts WHERE key = ?", (item.key,))
 
     async def inspect_all() -> None:
         async def inspect(item: Item) -> None:

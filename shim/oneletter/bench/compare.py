@@ -50,9 +50,7 @@ class Comparison:
         if self.significant:
             better = "better" if self.fixed > self.broken else "worse"
             return f"B is {better} than A, and the gap is more than noise (p = {self.p_value:.2g})."
-        return (
-            f"The gap could be noise (p = {self.p_value:.2g}): these {self.n} items do not show that either is better."
-        )
+        return f"The gap could be noise (p = {self.p_value:.2g}): these {self.n} items show neither to be better."
 
     @property
     def gap(self) -> str:

@@ -30,7 +30,7 @@ class Native:
         return harness.read_reply(task, body)
 
 
-def _descriptions(task: Task) -> dict[str, object]:
+def _descriptions(task: Task) -> dict[str, Any]:
     criteria = task.question.get("criteria") or {}
     if isinstance(criteria, list):
         return {str(level): text for level, text in enumerate(criteria)}

@@ -16,10 +16,7 @@ from oneletter.calibrate.outputs import Outputs
 from oneletter.calibrate.procedure import Goal
 from oneletter.calibrate.reading import DEFAULT_STEPS, Allowance
 from oneletter.calibrate.report import figures, summary
-from oneletter.calibrate.temperatures import (
-    temperatures_section,
-    write_temperatures,
-)
+from oneletter.calibrate.temperatures import temperatures_section, write_temperatures
 from oneletter.cli.flags import AsJson, Columns, Endpoint, Key, QuestionsFile, RetryFor, flag, stdout, with_hints
 from oneletter.decide.connect import DEFAULT_ENDPOINT, Server, open_decider
 from oneletter.decide.gates.profile import LADDER

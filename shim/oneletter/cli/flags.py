@@ -69,9 +69,8 @@ def _setting(name: str) -> inspect.Parameter:
 
 def with_settings(*names: str) -> Callable[[Command], Command]:
     """Give a command flags for these settings (for all, if none is named), and pass it the result as `settings`."""
-    return lambda command: _gathered(
-        command, "settings", [*map(_setting, names or Settings.model_fields)], load_settings
-    )
+    flags = [_setting(name) for name in names or Settings.model_fields]
+    return lambda command: _gathered(command, "settings", flags, load_settings)
 
 
 def _gathered(command: Command, name: str, flags: list[inspect.Parameter], build: Callable[..., object]) -> Command:
