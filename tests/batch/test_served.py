@@ -5,13 +5,14 @@ import json
 import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 
 from oneletter.cli import main
 from oneletter.wire.request import read_questions
-from tests.support.servers import ROOT
+from tests.support.servers import ROOT, free_port
 
 
 @pytest.fixture
@@ -72,3 +73,11 @@ def test_the_rows_that_a_dry_run_names_are_those_that_fail(batch, shim_url, fake
     assert not fake.reads()
     batch("--endpoint", shim_url)
     assert ["max_tokens_exceeded" in row["error"] for row in answered()] == [False] * 4 + [True]
+
+
+def test_it_says_so_before_loading_a_model_beside_a_running_server(desk, shim, monkeypatch):
+    desk.table(["hello"])
+    for port, told in ((shim.base_url.port, True), (free_port(), False)):
+        monkeypatch.setenv("SHIM_PORT", str(port))
+        monkeypatch.setitem(sys.modules, "oneletter.engines.embedded.model", None)  # as if torch were missing
+        assert (f"--endpoint http://127.0.0.1:{port}" in desk.run(endpoint=False).err) == told

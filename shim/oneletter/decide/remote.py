@@ -5,7 +5,16 @@ from urllib.parse import urlencode
 
 from pydantic import BaseModel, ValidationError
 
-from oneletter.errors import EngineError, EngineRefused, InvalidRequest, OneletterError, Problem, SetupError, TooLarge
+from oneletter.errors import (
+    ContextOverflow,
+    EngineError,
+    EngineRefused,
+    InvalidRequest,
+    OneletterError,
+    Problem,
+    SetupError,
+    TooLarge,
+)
 from oneletter.http import Http, Response
 from oneletter.wire.reply import Card, Inspection, Reply
 from oneletter.wire.request import Request
@@ -18,6 +27,9 @@ def error_from(url: str, response: Response) -> OneletterError:
     body = response.json()
     detail = (body.get("detail") or body.get("error")) if isinstance(body, dict) else None
     if response.status == 422 and isinstance(detail, list) and all(isinstance(each, dict) for each in detail):
+        match detail:
+            case [{"loc": [_, *loc], "msg": str(msg), "ctx": {"tokens": int(count), "limit": int(limit)}}]:
+                return ContextOverflow(loc, count, limit, exact="at least" not in msg)
         return InvalidRequest(
             [Problem(tuple(d.get("loc") or ())[1:], str(d.get("msg")), str(d.get("type"))) for d in detail]
         )
