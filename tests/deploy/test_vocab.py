@@ -5,7 +5,6 @@ import random
 from pathlib import Path
 
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from oneletter.cli import main
 from oneletter.deploy.corpus import Corpus
@@ -20,18 +19,28 @@ def word(number):
     return 256 + number
 
 
+def save(path, **parts):
+    """As JSON, since the library's own way to build a tokenizer differs between its versions."""
+    Path(path).write_text(json.dumps({"version": "1.0", "added_tokens": [], **parts}))
+
+
 @pytest.fixture(autouse=True)
 def model(tmp_path, monkeypatch):
     """A tokenizer of 256 bytes, then WORDS, then END, and AUDIO in its config alone; saved with a limit on length."""
     monkeypatch.chdir(tmp_path)
-    names = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *WORDS]
-    tokenizer = Tokenizer(models.WordLevel({name: number for number, name in enumerate(names)}, unk_token="?"))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.WhitespaceSplit(), decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<end>"])
-    tokenizer.enable_truncation(2)
-    tokenizer.enable_padding(length=50)
+    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != 32]
+    names = [*map(chr, visible), *(chr(256 + number) for number in range(256 - len(visible))), *WORDS]
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     Path("model").mkdir()
-    tokenizer.save("model/tokenizer.json")
+    save(
+        "model/tokenizer.json",
+        model={"type": "WordLevel", "vocab": {name: number for number, name in enumerate(names)}, "unk_token": "?"},
+        pre_tokenizer={"type": "WhitespaceSplit"},
+        decoder={"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": True, "use_regex": True},
+        added_tokens=[{"id": END, "content": "<end>", "special": True, **flags}],
+        truncation={"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0},
+        padding={"strategy": {"Fixed": 50}, "direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "!"},
+    )
     Path("model/tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": {str(AUDIO): {}}}))
     Path("corpus.txt").write_text("w9 w9 w9\ncafé café\nw7 w5\n", encoding="utf-8")
     Path("other.txt").write_text("w9 w0 w7 w19 w19\n")
@@ -86,9 +95,9 @@ def test_text_that_is_set_aside_never_shapes_the_vocabulary(run):
 
 
 def test_byte_fallback_tokens_are_kept():
-    vocabulary = {"a": 0, "<0x0A>": 1, "b": 2, "<0xFF>": 3}
-    Tokenizer(models.BPE(vocabulary, [], byte_fallback=True)).save("fallback.json")
-    assert load_tokens("fallback.json").required == {1, 3}
+    vocabulary = {"a": 0, "b": 1} | {f"<0x{byte:02X}>": 2 + byte for byte in range(256)}
+    save("fallback.json", model={"type": "BPE", "vocab": vocabulary, "merges": [], "byte_fallback": True})
+    assert load_tokens("fallback.json").required == set(range(2, 258))
 
 
 def test_a_repository_is_asked_for_its_tokenizer_alone(monkeypatch):

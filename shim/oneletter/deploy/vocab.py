@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from tokenizers import Tokenizer, decoders, pre_tokenizers
+from tokenizers import Tokenizer, decoders
 
 from oneletter.deploy.corpus import Corpus
 from oneletter.errors import UsageError
@@ -17,6 +18,8 @@ DEFAULT_SIZE = 48_000
 _HELD_OUT_ONE_IN = 10
 _BATCH_CHARACTERS = 500_000
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+# How a byte-level tokenizer spells the 256 bytes: those that print as themselves, and the other 68 from U+0100 on.
+_BYTE_LETTERS = [chr(code) for code in (*range(33, 127), *range(161, 173), *range(174, 256 + 68))]
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Tokens:
     """A tokenizer, all its ids, and those to keep whatever the corpus: control tokens, and bytes to spell the rest."""
 
     path: Path
-    tokenizer: Tokenizer
+    tokenizer: Any
     ids: frozenset[int]
     required: frozenset[int]
 
@@ -46,17 +49,27 @@ def load_tokens(name: str, revision: str | None = None) -> Tokens:
     """`name` is a tokenizer.json, a model's folder or a Hugging Face repository."""
     path = _find_tokenizer(name, revision)
     try:
-        tokenizer = Tokenizer.from_file(str(path))
-    except Exception as error:  # the library raises nothing narrower
+        saved = Tokenizer.from_file(str(path))
+        tokenizer = _unlimited(saved)
+    except Exception as error:  # before 1.0, the library raises nothing narrower
         raise UsageError(f"{path} is not a tokenizer.json: {str(error).splitlines()[0]}") from None
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
     vocabulary: dict[str, int] = tokenizer.get_vocab()
-    alphabet = pre_tokenizers.ByteLevel.alphabet() if isinstance(tokenizer.decoder, decoders.ByteLevel) else []
+    alphabet = _BYTE_LETTERS if isinstance(saved.decoder, decoders.ByteLevel) else []
     required = {vocabulary[letter] for letter in alphabet if letter in vocabulary}
     required |= {number for token, number in vocabulary.items() if _BYTE_TOKEN.fullmatch(token)}
-    required |= {*tokenizer.get_added_tokens_decoder(), *_added_in_config(path.with_name("tokenizer_config.json"))}
+    added = tokenizer.get_added_tokens_decoder() if tokenizer is saved else tokenizer.added_tokens
+    required |= {*added, *_added_in_config(path.with_name("tokenizer_config.json"))}
     return Tokens(path, tokenizer, frozenset(vocabulary.values()) | required, frozenset(required))
+
+
+def _unlimited(saved: Any) -> Any:
+    """Ready to encode, with nothing cut or padded. From tokenizers 1.0 on, that is an object of another class."""
+    if hasattr(saved, "compile"):
+        saved.truncation = saved.padding = None
+        return saved.compile()
+    saved.no_truncation()
+    saved.no_padding()
+    return saved
 
 
 def _find_tokenizer(name: str, revision: str | None) -> Path:
@@ -139,10 +152,11 @@ def _is_set_aside(passage: str) -> bool:
 
 
 def _encode(
-    tokenizer: Tokenizer, passages: Iterable[str], on_progress: Callable[[int], None]
+    tokenizer: Any, passages: Iterable[str], on_progress: Callable[[int], None]
 ) -> Iterator[tuple[str, list[int]]]:
+    encode = getattr(tokenizer, "encode_batch_fast", tokenizer.encode_batch)  # 1.0 has only the fast kind
     for batch in _batches(passages):
-        encoded = [each.ids for each in tokenizer.encode_batch_fast(batch, add_special_tokens=False)]
+        encoded = [each.ids for each in encode(batch, add_special_tokens=False)]
         on_progress(sum(map(len, encoded)))
         yield from zip(batch, encoded, strict=True)
 
