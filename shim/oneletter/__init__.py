@@ -1,4 +1,46 @@
-"""A private decision service. Its public surface is HTTP, commands, settings and files; the modules are private."""
+"""A private decision service: typed questions in, probabilities out.
+
+    with oneletter.connect(endpoint="http://127.0.0.1:8009") as decider:
+        reply = decider.decide("It came smashed.", {"damaged": oneletter.Noul(instructions="Was it damaged?")})
+
+The names in `__all__` are public, and the modules are private. Each name is imported when it is first used.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from oneletter.errors import ContextOverflow, EngineError, InvalidRequest, OneletterError, SetupError, UsageError
+    from oneletter.library.connection import AsyncConnection, Connection, connect, connect_async
+    from oneletter.wire.reply import Reply
+    from oneletter.wire.request import Choice, Noul, Score
 
 __version__ = "0.1.0"
-__all__ = ["__version__"]
+__all__ = [
+    "AsyncConnection",
+    "Choice",
+    "Connection",
+    "ContextOverflow",
+    "EngineError",
+    "InvalidRequest",
+    "Noul",
+    "OneletterError",
+    "Reply",
+    "Score",
+    "SetupError",
+    "UsageError",
+    "__version__",
+    "connect",
+    "connect_async",
+]
+
+if not TYPE_CHECKING:  # or a type checker would take any mistyped name for one of ours
+
+    def __getattr__(name: str) -> object:
+        for home in ("errors", "wire.request", "wire.reply", "library.connection") if name in __all__ else ():
+            if hasattr(module := import_module(f"{__name__}.{home}"), name):
+                return getattr(module, name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -2,18 +2,22 @@
 
 import asyncio
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from oneletter.batch.asker import PROFILE, Asker
 from oneletter.batch.job import Item, Job
 from oneletter.batch.journal import Journal, journal_path, open_journal
 from oneletter.batch.output import Output, Summary
+from oneletter.batch.verdict import AnswerColumns
 from oneletter.concurrency import for_each
 from oneletter.decide.connect import Target, open_decider
 from oneletter.decide.decider import Decider
 from oneletter.decide.retrying import RETRY_FOR_S, Retrying
 from oneletter.errors import UsageError
 from oneletter.progress import Progress
+from oneletter.tables.cells import Cell
+from oneletter.tables.labels import level_names
 
 _SAVE_EVERY_S = 0.2
 _SLOW_TO_WRITE = 10_000  # rows; a silence after the bar has filled would look like a hang
@@ -45,6 +49,22 @@ def run(job: Job, output: Output, target: Target, pace: Pace, progress: Progress
         output.write(job, journal, summary, gated=is_gated(journal))
         journal.finish()
     return summary
+
+
+async def answer_columns(
+    job: Job, path: Path, decider: Decider, prefix: str, pace: Pace, progress: Progress
+) -> tuple[list[str], list[list[Cell]]]:
+    """For a table in memory: the names of the new columns, and each row's cells. `path` is for the journal."""
+    columns = AnswerColumns.beside(job.table, job.questions, prefix)
+    levels = [level_names(question) for question in job.questions.values()]
+    with open_journal(path) as journal:
+        journal.begin(job.identity)
+        journal.plan(item.key for item in job.items())
+        await decide_rows(job, journal, decider, pace, progress)
+        columns = replace(columns, gated=is_gated(journal))
+        verdicts = [verdict for item in job.items() if (verdict := journal.get(item.key))]
+        journal.finish()
+    return columns.names, [columns.cells(verdict.spelt(levels)) for verdict in verdicts]
 
 
 def checked_items(job: Job, output: Output | None) -> Iterator[Item]:

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import math
-from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -17,15 +16,14 @@ from oneletter.calibrate.procedure import Goal
 from oneletter.calibrate.reading import DEFAULT_STEPS, Allowance
 from oneletter.calibrate.report import figures, summary
 from oneletter.calibrate.temperatures import temperatures_section, write_temperatures
+from oneletter.calibrate.wishes import goal_from, steps_from
 from oneletter.cli.flags import AsJson, Columns, Endpoint, Key, QuestionsFile, RetryFor, flag, stdout, with_hints
 from oneletter.decide.connect import DEFAULT_ENDPOINT, Server, open_decider
-from oneletter.decide.gates.profile import LADDER
 from oneletter.errors import UsageError
 from oneletter.progress import Progress, stderr
 from oneletter.report.blocks import as_text
 from oneletter.tables.read import open_table
 from oneletter.tables.table import Hints
-from oneletter.wire.reply import Step
 from oneletter.wire.request import MAX_ORDERS, read_questions
 
 app = typer.Typer()
@@ -33,27 +31,10 @@ app = typer.Typer()
 Out = Annotated[Path, flag("PROFILE", "The profile to write.", "--out")]
 
 
-def _share(name: str, text: str, most: float) -> float:
-    try:
-        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-    except ValueError:
-        share = 0
-    if not 1e-6 <= share <= most:
-        raise UsageError(f"{name} must be a share above 0 and up to {most:g}, such as 0.2 or 20%")
-    return share
-
-
 def _finite(option: typer.CallbackParam, value: float | None) -> float | None:
     if value is not None and not math.isfinite(value):
         raise UsageError(f"{option.opts[0]} must be a number")
     return value
-
-
-def _steps(text: str) -> Sequence[Step]:
-    names = {name.strip().lower() for name in text.split(",")} - {"person"}
-    if not names or names - set(LADDER):
-        raise UsageError(f"--steps takes some of {', '.join(LADDER)}, with commas between them")
-    return [step for step in LADDER if step in names]
 
 
 async def _run(job: Calibration, server: Server, goal: Goal, outputs: Outputs) -> Result:
@@ -80,11 +61,9 @@ def calibrate(
     ] = None,
     steps: Annotated[str, flag("LIST", "What a policy may use; add reason to allow it.")] = ",".join(DEFAULT_STEPS),
     person_cost: Annotated[
-        float, flag("READS", "The plain reads that it is worth to spare a person one row.", callback=_finite, min=0)
+        float, flag("READS", "The plain reads that it is worth to spare a person one row.")
     ] = Goal.person_cost,
-    budget: Annotated[
-        float | None, flag("READS", "The most tokens a row, in plain reads.", callback=_finite, min=0)
-    ] = None,
+    budget: Annotated[float | None, flag("READS", "The most tokens a row, in plain reads.")] = None,
     holdout: Annotated[str, flag("SHARE", "The share of rows kept for the certificate.")] = str(Goal.holdout),
     orders: Annotated[int, flag("N", "The most orders in a reread.", min=2, max=MAX_ORDERS)] = Allowance.orders,
     reason_tokens: Annotated[int, flag("N", "The budget for reasoning.", min=1, max=32768)] = Allowance.reason_tokens,
@@ -104,8 +83,8 @@ def calibrate(
 
     The same command resumes. Once the rows are read, another --max-error needs no model.
     """
-    goal = Goal(_share("--max-error", max_error, 0.5), _share("--holdout", holdout, 0.9), person_cost, budget)
-    effort = Allowance(_steps(steps), orders, reason_tokens, reason_deadline)
+    goal = goal_from(max_error, holdout, person_cost, budget)
+    effort = Allowance(steps_from(steps), orders, reason_tokens, reason_deadline)
     outputs = Outputs.checked(out, reads, report, [labelled, questions_file, *(review or [])])
     questions = read_questions(questions_file)
     expected = [*(column or []), *questions]

@@ -32,6 +32,8 @@ class Server:
     url: str = DEFAULT_ENDPOINT
     key: str | None = field(default=None, repr=False)
     timeout_s: float = TIMEOUT_S
+    profile: Path | None = None
+    """Followed here, on that server's plain reads."""
 
 
 Target = Server | Settings
@@ -44,7 +46,7 @@ async def open_decider(target: Target) -> AsyncIterator[Decider]:
     decider: Decider
     profiled: list[str] = []
     if isinstance(target, Server):
-        decider = Remote(target.url, key=target.key, timeout_s=target.timeout_s)
+        decider = await _remote(target)
     elif target.backends is None:
         profile = _load(target.profile)
         decider = _gated(await _readout(target), profile)
@@ -77,6 +79,16 @@ async def running_instead(target: Target) -> str | None:
             await server.describe()
             return url
     return None
+
+
+async def _remote(server: Server) -> Decider:
+    profile, remote = _load(server.profile), Remote(server.url, key=server.key, timeout_s=server.timeout_s)
+    if profile is None:
+        return remote
+    async with aclosing(remote):  # it reconnects when it is next asked
+        if "profile" in (await remote.describe(profile.model)).settings:
+            raise UsageError(f"{server.url} follows a profile of its own", "leave out --profile")
+    return _gated(remote, profile)
 
 
 async def _readout(settings: Settings) -> Readout:

@@ -1,0 +1,35 @@
+"""What a user asks of a calibration, checked alike for the command and the library."""
+
+import math
+from collections.abc import Sequence
+
+from oneletter.calibrate.procedure import Goal
+from oneletter.decide.gates.profile import LADDER
+from oneletter.errors import UsageError
+from oneletter.wire.reply import Step
+
+
+def share_from(name: str, given: str | float, most: float) -> float:
+    text = str(given)
+    try:
+        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        share = 0
+    if not 1e-6 <= share <= most:
+        raise UsageError(f"{name} must be a share above 0 and up to {most:g}, such as 0.2 or 20%")
+    return share
+
+
+def goal_from(max_error: str | float, holdout: str | float, person_cost: float, budget: float | None) -> Goal:
+    for name, reads in (("--person-cost", person_cost), ("--budget", budget or 0)):
+        if not 0 <= reads < math.inf:
+            raise UsageError(f"{name} must be a number, from 0 up")
+    return Goal(share_from("--max-error", max_error, 0.5), share_from("--holdout", holdout, 0.9), person_cost, budget)
+
+
+def steps_from(given: str | Sequence[str]) -> Sequence[Step]:
+    listed = given.split(",") if isinstance(given, str) else given
+    names = {name.strip().lower() for name in listed} - {"person"}
+    if not names or names - set(LADDER):
+        raise UsageError(f"--steps takes some of {', '.join(LADDER)}, with commas between them")
+    return [step for step in LADDER if step in names]

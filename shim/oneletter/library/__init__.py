@@ -1,0 +1,1 @@
+"""oneletter from Python. It runs the same jobs as the commands do."""
