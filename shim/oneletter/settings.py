@@ -52,7 +52,9 @@ class Settings(BaseSettings):
         default=422, description="The status for a prompt over the context: 422, or 400 with hosted Jev's body."
     )
     max_reads: int = Field(default=32, ge=1, description="The most reads at the engine at once.")
-    bulk_reads: int = Field(default=2, ge=1, description="How many of those may have bulk priority.")
+    bulk_reads: int | None = Field(
+        default=None, ge=1, description="How many of those may be bulk. Default: as many as the engine answers quickly."
+    )
     max_queue: int = Field(default=4096, ge=0, description="The most questions that may wait, at each priority.")
 
     layout: Layout = Field(default="state-first", description="The prompt's layout, where a request names none.")

@@ -1,13 +1,26 @@
-"""No hybrid model runs without a GPU, so these hold the shim to a fake that follows vLLM's caching rules for one."""
+"""Warming, on a fake whose cache a test can empty. tests/engines/test_flash_next_cache.py has vLLM's own cache."""
 
 import itertools
 
 import pytest
 
-from tests.support.asking import decide, nouls, post, request
+from oneletter.decide.readout import warming
+from tests.support.asking import decide, nouls, on_reads, post, request
 
 QUESTIONS = 8
 _fresh = itertools.count()
+
+
+def evicting(fake, when):
+    """Empty the cache after each read for which `when(its number, from 1)` holds, as other callers' traffic would."""
+    numbers = itertools.count(1)
+
+    def change(status, reply):
+        if when(next(numbers)):
+            fake._cache.clear()
+        return status, reply
+
+    fake.tamper = on_reads(change)
 
 
 def ask(shim, fake, words, questions=QUESTIONS):
@@ -44,10 +57,48 @@ def test_one_question_or_a_short_state_is_not_warmed(start_shim, fake, words, qu
     assert ask(settled(start_shim, fake), fake, words, questions)[1] == 0
 
 
-def test_with_coarse_steps_only_a_state_past_one_step_is_warmed(start_shim, fake):
+def test_whole_blocks_are_never_warmed(start_shim, fake):
     fake.hybrid, fake.cache_step = True, 1600
     shim = settled(start_shim, fake)
-    assert ask(shim, fake, 700)[1] == 0
-    times, ahead = ask(shim, fake, 1600)
-    assert (times < 1.3, ahead) == (True, 1)
-    assert ask(shim, fake, 700)[1] == 0
+    assert [ask(shim, fake, words)[1] for words in (700, 1600, 3000)] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("step", [16, 40, 64, 100])
+def test_a_warm_up_saves_all_that_the_step_allows_on_the_replica_of_its_reads(start_shim, fake, step):
+    fake.hybrid, fake.cache_step = True, step
+    shim = settled(start_shim, fake)
+    fake.calls.clear()
+    usage = decide(shim, request("word " * 700, **nouls(2)))["usage"]
+    opener, *reads = [body["prompt"] for body in fake.reads()]
+    shared = next(index for index, pair in enumerate(zip(*reads, strict=True)) if pair[0] != pair[1])
+    assert usage["x_cached_tokens"] / 2 > shared - step - 20
+    assert step not in (16, 64) or len(opener) == usage["x_cached_tokens"] / 2 + 1
+    assert len({headers["x-session-id"] for path, _, headers in fake.calls if "completions" in path}) == 1
+
+
+@pytest.mark.parametrize("from_the_start", [True, False])
+def test_load_teaches_nothing_for_good(start_shim, fake, monkeypatch, from_the_start):
+    monkeypatch.setattr(warming, "_FIRST_DOUBT_S", 0)
+    fake.hybrid, fake.cache_step = True, 64
+    shim = start_shim() if from_the_start else settled(start_shim, fake)
+    evicting(fake, lambda _: True)
+    for _ in range(3):
+        assert ask(shim, fake, 700)[0] > 2
+    fake.tamper = None
+    times, ahead = ask(shim, fake, 700)
+    assert (times < 2.6, ahead) == (True, 1)  # this may include a probe
+    assert ask(shim, fake, 700)[0] <= 1 + QUESTIONS * 64 / 700
+
+
+def test_a_busy_dense_model_is_not_taken_for_a_hybrid(start_shim, fake, monkeypatch):
+    monkeypatch.setattr(warming, "_FIRST_DOUBT_S", 0)
+    evicting(fake, lambda number: number == 1)
+    assert ask(settled(start_shim, fake), fake, 700)[1] == 0
+
+
+def test_an_evicted_state_is_saved_again(start_shim, fake):
+    fake.hybrid, fake.cache_step = True, 64
+    shim = settled(start_shim, fake, max_reads=2)
+    evicting(fake, lambda number: number == 10)
+    times, ahead = ask(shim, fake, 3000, questions=40)
+    assert (times < 6, ahead) == (True, 2)

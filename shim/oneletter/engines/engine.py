@@ -31,6 +31,8 @@ class Prompt:
     own: Tokens
     sticky: bool = True
     """Whether `shared` is one request's state, best kept on one replica. A recurring question belongs on them all."""
+    whole: Tokens = ()
+    """The state, where `shared` is only its start and must go to the same replica."""
 
     def __len__(self) -> int:
         return len(self.shared) + len(self.own)

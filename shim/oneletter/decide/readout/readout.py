@@ -29,7 +29,7 @@ class Readout:
         self._engine = engine
         self._settings = settings
         self._admission = Admission(settings.max_reads, settings.bulk_reads, settings.max_queue)
-        bulk_thoughts = min(settings.bulk_reads, max(1, settings.reason_concurrency - 1))
+        bulk_thoughts = min(settings.bulk_reads or settings.max_reads, max(1, settings.reason_concurrency - 1))
         self._thinkers = Admission(settings.reason_concurrency, bulk_thoughts, settings.max_reads + settings.max_queue)
         self._preparing: tuple[Model, Shared[Prepared]] | None = None
         self._prepared: Prepared | None = None
@@ -55,11 +55,9 @@ class Readout:
                     raise ContextOverflow(loc, planned.length, limit, exact=planned.poses[0].exact)
             reader = Reader(prepared.model, ticket)
             reader.input_tokens = prompter.common_length
-            warmed = await _warm(prepared, prompter, plans, reader)
+            await _warm(prepared, prompter, plans, reader)
             asking = Asking(prepared, effort, prompter, reader, ticket, thinker, started)
             answers = await all_of([partial(asking.answer, planned) for planned in plans])
-        if warmed:
-            prepared.warming.learn(prompter.shared_length, reader.reads)
         return Reply(
             model=prepared.model.info.name,
             answers=dict(zip(request.questions, answers, strict=True)),
@@ -172,11 +170,10 @@ async def _pose(prompter: Prompter, effort: Effort, reserve: int, name: str, que
     return Planned(name, question, [await prompter.pose(question, options, order) for order in orders], reserve)
 
 
-async def _warm(prepared: Prepared, prompter: Prompter, plans: list[Planned], reader: Reader) -> bool:
+async def _warm(prepared: Prepared, prompter: Prompter, plans: list[Planned], reader: Reader) -> None:
     shared = prompter.shared_length
     if not shared or len(plans) + len(plans[0].poses) < 3 or not await prepared.warming.pays(shared):
-        return False
+        return
     prompt = prompter.prompt(plans[0].poses[0])
     assert isinstance(prompt, Prompt)  # a prompt with images shares nothing
-    await reader.warm(prompt, prepared.template.labels[0].token)
-    return True
+    await reader.warm(prepared.warming, prompt, prepared.template.labels[0].token, len(plans))

@@ -113,7 +113,7 @@ class VllmModel:
 
     async def _complete(self, prompt: Prompt, body: Body, timeout_s: float | None = None) -> Completion:
         body["prompt"] = tokens = prompt.shared + prompt.own
-        key = prompt.shared if prompt.sticky else tokens
+        key = (prompt.whole or prompt.shared) if prompt.sticky else tokens
         affinity = zlib.crc32(struct.pack(f"{len(key)}I", *key))
         response = await self._post("/v1/completions", body, {AFFINITY_HEADER: f"{affinity:08x}"}, timeout_s)
         reply = parse(Completion, self._within_context(response))
