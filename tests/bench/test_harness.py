@@ -10,6 +10,7 @@ from oneletter.bench import harness
 from oneletter.bench.rows import ResultRow
 from oneletter.bench.tasks import Task
 from tests.bench.kit import read_lines, task, write_lines
+from tests.support.fake_vllm import is_probe
 
 SIDES = {"false": "it is whole", "true": "it is broken"}
 TEAMS = {"billing": "an invoice", "delivery": "a parcel", "other": "anything else"}
@@ -69,7 +70,7 @@ def test_a_422_costs_one_item(start_shim):
 
 
 def broken_reads(path, body, status, reply):
-    return (500, {}) if "completions" in path and body["prompt"] != [1] else (status, reply)
+    return (500, {}) if "completions" in path and not is_probe(body["prompt"]) else (status, reply)
 
 
 @pytest.mark.parametrize(

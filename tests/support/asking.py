@@ -5,6 +5,8 @@ import io
 
 from PIL import Image
 
+from tests.support.fake_vllm import is_probe
+
 STATE = "The parcel arrived damaged, and I want a refund."
 DAMAGED = {"type": "noul", "instructions": "Was it damaged?"}
 QUEUE = {"type": "choice", "instructions": "Which queue?", "criteria": {"billing": None, "refund": None, "other": None}}
@@ -53,7 +55,7 @@ def on_reads(change):
     """A fault for the fake vLLM that leaves its start-up calls alone. `change` takes and gives (status, reply)."""
 
     def tamper(path, body, status, reply):
-        return change(status, reply) if "completions" in path and body.get("prompt") != [1] else (status, reply)
+        return change(status, reply) if "completions" in path and not is_probe(body.get("prompt")) else (status, reply)
 
     return tamper
 

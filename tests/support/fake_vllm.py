@@ -23,6 +23,10 @@ def error(status, message, param=None):
     return status, {"error": {"message": message, "type": "BadRequestError", "param": param, "code": status}}
 
 
+def is_probe(prompt):
+    return isinstance(prompt, list) and set(prompt) == {1}
+
+
 @dataclass
 class FakeVllm:
     """An ASGI application. Change its fields at any time."""
@@ -76,7 +80,9 @@ class FakeVllm:
 
     def reads(self):
         """The bodies of the completion calls so far, leaving out the shim's start-up probe."""
-        return [body for path, body, _ in list(self.calls) if "completions" in path and body.get("prompt") != [1]]
+        return [
+            body for path, body, _ in list(self.calls) if "completions" in path and not is_probe(body.get("prompt"))
+        ]
 
     def prompts(self):
         return [self.decode(body["prompt"]) for body in self.reads()]
@@ -157,16 +163,17 @@ class FakeVllm:
         top = body.get("top_logprobs", 0) if "messages" in body else body.get("logprobs")
         if (top or 0) > self.max_logprobs:
             return error(400, f"Requested sample logprobs of {top}, which is greater than max allowed", "logprobs")
-        cached = self._recall(tokens)
+        salt = body.get("cache_salt")
+        cached = self._recall(tokens, salt)
         self.computed += len(tokens) - cached
         if not self.hybrid:
-            self._remember(tokens)
+            self._remember(tokens, salt)
         while self.pause_thoughts and top is None:
             await asyncio.sleep(0.01)
-        if tokens != [1] and (self.delay_s or self.hold or self.paused or self.hybrid):
+        if not is_probe(tokens) and (self.delay_s or self.hold or self.paused or self.hybrid):
             await self._work(receive)
         if self.hybrid:
-            self._remember(tokens)
+            self._remember(tokens, salt)
         choice, generated = self._generate(body) if top is None else (self._read(tokens, wanted, top, body), 1)
         usage = {"prompt_tokens": len(tokens), "completion_tokens": generated}
         return 200, {"choices": [choice], "usage": usage | {"prompt_tokens_details": {"cached_tokens": cached}}}
@@ -188,19 +195,19 @@ class FakeVllm:
         work.cancel()
         hang_up.cancel()
 
-    def _boundaries(self, tokens):
-        key = None
+    def _boundaries(self, tokens, salt):
+        key = salt
         for end in range(self.cache_step, len(tokens), self.cache_step) if self.cache_step else ():
             key = hash((key, *tokens[end - self.cache_step : end]))
             yield end, key
 
-    def _recall(self, tokens):
-        return max((end for end, key in self._boundaries(tokens) if key in self._cache), default=0)
+    def _recall(self, tokens, salt):
+        return max((end for end, key in self._boundaries(tokens, salt) if key in self._cache), default=0)
 
-    def _remember(self, tokens):
+    def _remember(self, tokens, salt):
         if len(self._cache) > 100_000:
             self._cache.clear()
-        keys = [key for _, key in self._boundaries(tokens)]
+        keys = [key for _, key in self._boundaries(tokens, salt)]
         self._cache.update(keys[-1:] if self.hybrid else keys)
 
     def _generate(self, body):
