@@ -18,6 +18,10 @@ from oneletter.errors import UsageError
 
 _MAX_DOCUMENT_BYTES = 32 << 20
 _FIRST_ACCENTS = re.compile(rb"[\x80-\xff]{1,64}.{0,10}[\x80-\xbf]{0,3}")  # it ends on a whole character
+# Two bytes of a UTF-8 character. Those that also spell a letter before closing punctuation, as in ß“, are left out.
+_UTF8_PAIR = re.compile(
+    rb"[\xc2\xc3\xe2][\x80-\xbf]|[\xc4-\xf4][\x80-\x84\x86-\x90\x98\x9a\x9c-\x9f\xb5-\xba\xbc-\xbf]"
+)
 
 
 def shipped(folder: str) -> Path:
@@ -42,6 +46,8 @@ def encoding_of(data: bytes) -> str:
     found = None if data.isascii() else _FIRST_ACCENTS.search(data)
     # The library weighs how messy text looks, and would garble some valid UTF-8. ASCII around the sample dilutes that.
     if unicode != "utf-8" or not found or found[0].decode(errors="ignore").encode() == found[0]:
+        return unicode
+    if _UTF8_PAIR.search(data):  # damaged UTF-8, which the library often takes for Windows-1252
         return unicode
     sample = data[max(found.start() - 10, 0) : found.end()]
     return "cp1252" if charset_normalizer.from_bytes(sample, threshold=0.4, cp_isolation=["cp1252"]) else unicode
@@ -86,7 +92,16 @@ class _Yaml(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         if not all(isinstance(key, yaml.ScalarNode) for key, _ in node.value):
             raise ValueError(f"line {node.start_mark.line + 1} has a key that is not text")
-        return _unique([(self.construct_scalar(k), self.construct_object(v, deep=True)) for k, v in node.value])
+        found = _unique([(self.construct_scalar(k), self.construct_object(v, deep=True)) for k, v in node.value])
+        if not any(key.value == "<<" and not key.style for key, _ in node.value):
+            return found
+        merged: dict[str, Any] = {}
+        shared = found.pop("<<")
+        for each in shared if isinstance(shared, list) else [shared]:
+            if not isinstance(each, dict):
+                raise ValueError(f"line {node.start_mark.line + 1}: `<<` takes a mapping, or a list of them")
+            merged |= {key: value for key, value in each.items() if key not in merged}
+        return merged | found
 
 
 for _tag, _pattern in {
@@ -100,7 +115,11 @@ for _tag, _pattern in {
 
 def read_document(path: Path) -> Any:
     """A JSON or YAML file."""
-    text = read_text(path)
+    return parse_document(read_text(path), path)
+
+
+def parse_document(text: str, path: Path) -> Any:
+    """`path` tells JSON from YAML, and is named in a complaint."""
     try:
         if path.suffix.lower() == ".json":
             document = json.loads(text, object_pairs_hook=_unique)

@@ -253,6 +253,14 @@ def test_damaged_utf_8_is_refused_at_its_line(read, text, damage):
         decode(damaged)
 
 
+def test_a_mix_of_encodings_is_refused(read):
+    mixed = "id,text\n1,für Jürgen\n".encode("cp1252") + "2,é\n".encode()
+    with pytest.raises(UsageError, match="--encoding"):
+        read(mixed)
+    with pytest.raises(UnicodeError):
+        decode(mixed)
+
+
 @pytest.mark.parametrize("name", ["latin-99", "rot13"])
 def test_an_unknown_encoding_is_refused(read, name):
     with pytest.raises(UsageError, match="is unknown"):

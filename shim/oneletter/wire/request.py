@@ -1,6 +1,9 @@
 """The one request model: TypeSafe's /v1/systemone body, with our `x_options`."""
 
+import logging
 from collections.abc import Callable
+from difflib import get_close_matches
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -15,10 +18,11 @@ from pydantic import (
     ValidationError,
     model_validator,
 )
-from pydantic_core import CoreSchema, ErrorDetails, PydanticKnownError, core_schema
+from pydantic_core import CoreSchema, ErrorDetails, PydanticCustomError, PydanticKnownError, core_schema
 
-from oneletter.errors import InvalidRequest, Problem, UsageError
+from oneletter.errors import InvalidRequest, Problem, UsageError, printable
 from oneletter.files import read_document
+from oneletter.wire.typed import as_on_the_wire
 
 MAX_QUESTIONS = 1000
 MAX_OPTIONS = 255
@@ -26,6 +30,13 @@ MAX_LEVELS = 26
 MAX_ORDERS = 16
 _MAX_PROBLEMS = 20
 _MAX_ASSETS = 64  # a model's own limit is lower, and is checked where images are opened
+_MEANT_FOR_INSTRUCTIONS = ("instructions", "question", "questiontext", "prompt", "query", "ask")
+_KEYS_WEIGHED = 10  # of a question that has no instructions; comparing spellings is slow
+_NOT_READ = {
+    "audio": "This server reads text and images, and cannot hear audio",
+    "videos": "This server reads text and images, and cannot watch videos",
+    "instructions": "Instructions for the whole request are not read; put them in each question's instructions",
+}
 
 T = TypeVar("T")
 
@@ -77,7 +88,20 @@ class Sides(_Closed):
     false: Text | None = None
 
 
-class Noul(_Open):
+class _Asked(_Open):
+    @model_validator(mode="before")
+    @classmethod
+    def _spelt_right(cls, data: object) -> object:
+        """Without its instructions, the model would be asked something else, and would answer."""
+        if isinstance(data, dict) and not data.get("instructions"):
+            for key in islice((key for key in data if key not in ("type", "instructions", "criteria")), _KEYS_WEIGHED):
+                if data[key] and get_close_matches(str(key)[:40].lower(), _MEANT_FOR_INSTRUCTIONS, 1, cutoff=0.82):
+                    said = "'{key}' is not read; the key for the question's text is 'instructions'"
+                    raise PydanticCustomError("misspelt_key", said, {"key": printable(str(key), 40)})
+        return data
+
+
+class Noul(_Asked):
     """A yes/no question."""
 
     type: Literal["noul"] = "noul"
@@ -89,7 +113,7 @@ class Noul(_Open):
         return ("yes", "no")
 
 
-class Choice(_Open):
+class Choice(_Asked):
     """One of several named options."""
 
     type: Literal["choice"] = "choice"
@@ -101,7 +125,7 @@ class Choice(_Open):
         return tuple(self.criteria)
 
 
-class Score(_Open):
+class Score(_Asked):
     """A level on a scale, lowest first."""
 
     type: Literal["score"] = "score"
@@ -158,7 +182,7 @@ class Options(_Closed):
 class Asset(_Open):
     """An image that a placeholder stands for: inline, or in a named part of a multipart body."""
 
-    type: Literal["image"]
+    type: Literal["image"] | None = "image"
     format: str | None = None
     data_base64: str | None = None
     part: str | None = None
@@ -202,15 +226,37 @@ def validate(parse: Callable[[object], T], data: object) -> T:
 
 
 def parse_request(data: object) -> Request:
+    for field, why in _NOT_READ.items():  # vLLM's own route takes these, so they are meant, and must not be dropped
+        if isinstance(data, dict) and data.get(field):
+            raise InvalidRequest.at([field], why, "unsupported")
     return validate(Request.model_validate, data)
 
 
 def read_questions(path: Path) -> dict[str, Question]:
     """A questions file: the `questions` object of a request. A whole request is taken too."""
-    data = read_document(path)
-    if isinstance(data, dict) and isinstance(inner := data.get("questions"), dict):
-        data = data if isinstance(inner.get("type"), str) else inner
+    return questions_in(read_document(path), path, logging.getLogger("oneletter").warning)
+
+
+def questions_in(document: object, path: Path, warn: Callable[[str], None]) -> dict[str, Question]:
+    """The questions in what a file holds. `warn` is told of each key that is ignored."""
+    body: dict[str, Any] = {"questions": document}
+    inner = document.get("questions") if isinstance(document, dict) else None
+    if isinstance(document, dict) and isinstance(inner, dict) and not isinstance(inner.get("type"), str):
+        body = {"questions": inner, "instructions": document.get("instructions")}
+    if isinstance(body["questions"], dict):
+        body["questions"] = {name: _typed(path, name, each, warn) for name, each in body["questions"].items()}
     try:
-        return parse_request({"state": "", "questions": data}).questions
+        return parse_request({"state": "", **body}).questions
     except InvalidRequest as error:
         raise UsageError(f"{path}: {error.message}") from None
+
+
+def _typed(path: Path, name: str, question: object, warn: Callable[[str], None]) -> object:
+    where = f"{path}: {printable(name)}"
+    unknown = [key for key in question if key not in Noul.model_fields] if isinstance(question, dict) else []
+    if unknown:
+        warn(f"{where}: ignoring {printable(', '.join(unknown))}; a question has type, instructions and criteria")
+    try:
+        return as_on_the_wire(question)
+    except ValueError as error:
+        raise UsageError(f"{where}: {printable(str(error))}") from None

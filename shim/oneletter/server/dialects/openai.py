@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic_core import PydanticCustomError
 
 from oneletter.server.dialects.translating import json_type, one_of
 from oneletter.wire.reply import Extras
@@ -144,6 +145,13 @@ class DecisionRequest(_Posted):
     input: Input
     questions: list[AnyQuestion] = Field(min_length=1, max_length=MAX_QUESTIONS)
     x_options: Options = Options()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _not_jev(cls, data: object) -> object:
+        if isinstance(data, dict) and "input" not in data and "state" in data:
+            raise PydanticCustomError("wrong_route", "This route takes OpenAI's form; send this body to /v1/systemone")
+        return data
 
 
 class _PredicateFields(BaseModel):
