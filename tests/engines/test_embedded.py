@@ -47,6 +47,22 @@ def test_reads_over_a_shared_prefix_equal_plain_passes(family, settings, packs):
                 assert torch.allclose(row, plain, atol=1e-3)
 
 
+def test_passing_states_do_not_push_out_a_long_lists_pages():
+    import torch
+    import transformers
+
+    from oneletter.engines.embedded.passes import Passes
+
+    network = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model("llama", **TINY))
+    pages, states = [(first, 1, 2) for first in range(20)], [(first, 1, 2) for first in range(20, 40)]
+    with torch.inference_mode():
+        passes = Passes(network.eval())
+        for shared in pages + states:
+            passes.read(shared, [(3,)], shared in states)
+        assert [passes.read(page, [(3,)], False)[1] for page in pages] == [3] * 20
+        assert [passes.read(state, [(3,)])[1] for state in (states[-1], states[0])] == [3, 0]
+
+
 def test_a_state_is_computed_once(embedded):
     usage = decide(embedded, request("A state of some length. " * 10, **nouls(8)))["usage"]
     assert usage["x_computed_tokens"] <= usage["input_tokens"]

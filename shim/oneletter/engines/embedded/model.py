@@ -120,7 +120,7 @@ class EmbeddedModel:
 
     def _read_batch(self, batch: list[_Waiting]) -> list[Reading]:
         shared = batch[0].prompt.shared
-        rows, cached = self._passes.read(shared, [waiting.prompt.own for waiting in batch])
+        rows, cached = self._passes.read(shared, [waiting.prompt.own for waiting in batch], batch[0].prompt.sticky)
         return [
             Reading(row[list(waiting.tokens)].tolist(), Cost(len(waiting.prompt), len(shared) if index else cached))
             for index, (waiting, row) in enumerate(zip(batch, rows, strict=True))

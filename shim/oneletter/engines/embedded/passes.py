@@ -15,7 +15,8 @@ from transformers import DynamicCache
 from oneletter.engines.engine import Tokens
 
 _STEP_TOKENS = 1024  # bounds the mask's memory
-_KEPT_PREFIXES = 8
+_KEPT_STATES = 8
+_KEPT_QUESTIONS = 32  # counted apart, so that passing states do not push out the pages of a long list
 _KEPT_TOKENS = 16384
 
 
@@ -23,10 +24,11 @@ class Passes:
     def __init__(self, network: Any) -> None:
         self._network = network
         self._kept: OrderedDict[Tokens, Any] = OrderedDict()
+        self._questions: set[Tokens] = set()
         self.packs = self._honours_masks()
 
-    def read(self, shared: Tokens, branches: Sequence[Tokens]) -> tuple[list[torch.Tensor], int]:
-        """The logprobs after each branch, and how many of the shared tokens were already cached."""
+    def read(self, shared: Tokens, branches: Sequence[Tokens], state: bool = True) -> tuple[list[torch.Tensor], int]:
+        """The logprobs after each branch, and how many of the shared tokens, a state or a question, were cached."""
         cache, cached = self._recall(shared)
         if self.packs:
             trunk = shared[cached:]
@@ -42,7 +44,7 @@ class Passes:
             if cached < len(shared):
                 self.extend(cache, shared[cached:])
             rows = [self.extend(copy.deepcopy(cache), branch) for branch in branches]
-        self._keep(shared, cache)
+        self._keep(shared, cache, state)
         return rows, cached
 
     def new_cache(self) -> Any:
@@ -90,11 +92,17 @@ class Passes:
             part.update(layer.keys[:, :, :length], layer.values[:, :, :length], index)
         return part
 
-    def _keep(self, shared: Tokens, cache: Any) -> None:
+    def _keep(self, shared: Tokens, cache: Any, state: bool) -> None:
         self._kept[shared] = cache
         self._kept.move_to_end(shared)
-        while len(self._kept) > _KEPT_PREFIXES or (len(self._kept) > 1 and sum(map(len, self._kept)) > _KEPT_TOKENS):
+        if not state:
+            self._questions.add(shared)
+        alike = [kept for kept in self._kept if (kept in self._questions) != state]
+        for oldest in alike[: -(_KEPT_STATES if state else _KEPT_QUESTIONS)]:
+            del self._kept[oldest]
+        while len(self._kept) > 1 and sum(map(len, self._kept)) > _KEPT_TOKENS:
             self._kept.popitem(last=False)
+        self._questions.intersection_update(self._kept)
 
     def _honours_masks(self) -> bool:
         """Whether a packed branch is really blind to the one before it."""
