@@ -10,6 +10,7 @@ T = TypeVar("T")
 _FIRST_WORKERS = 8
 _QUICK_S = 5.0
 _ITEMS_BETWEEN_BREATHS = 100
+_CROWD, _LINGER_EACH_S, _MOST_LINGER_S = 16, 0.0005, 0.025
 
 
 async def for_each(
@@ -78,3 +79,51 @@ class Shared(Generic[T]):
         if self._task:
             self._task.cancel()
             await asyncio.wait([self._task])
+
+
+class Afresh(Generic[T]):
+    """Shared work, where each caller gets the result of a run that began after it asked.
+
+    A lone caller's run starts at once. After a run that many shared, the next one lingers, so that more share it.
+    """
+
+    def __init__(self, work: Callable[[], Coroutine[Any, Any, T]]) -> None:
+        self._work = work
+        self._waiting: list[asyncio.Future[T]] = []
+        self._task: asyncio.Task[None] | None = None
+
+    async def __call__(self) -> T:
+        result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._waiting.append(result)
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._serve())
+        return await result
+
+    async def aclose(self) -> None:
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+
+    async def _serve(self) -> None:
+        served: list[asyncio.Future[T]] = []
+        try:
+            while self._waiting:
+                served, self._waiting = self._waiting, []
+                await self._run(served)
+                if len(served) >= _CROWD:
+                    await asyncio.sleep(min(_MOST_LINGER_S, len(served) * _LINGER_EACH_S))
+        finally:
+            for result in (*served, *self._waiting):
+                result.cancel()
+
+    async def _run(self, served: list[asyncio.Future[T]]) -> None:
+        try:
+            value = await self._work()
+        except Exception as error:
+            for result in served:
+                if not result.done():
+                    result.set_exception(error)
+        else:
+            for result in served:
+                if not result.done():
+                    result.set_result(value)

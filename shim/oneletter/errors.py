@@ -134,6 +134,13 @@ class SetupError(OneletterError):
     kind = "setup_error"
 
 
+class Unconfirmed(SetupError):
+    """An answer was withheld, because it may have come from another model than the one that it would name."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause, "try again once the engine has settled", retry_after="1")
+
+
 class ProfileMismatch(SetupError):
     """A profile that was made for another model or prompt."""
 

@@ -56,6 +56,9 @@ class Settings(BaseSettings):
         default=None, ge=1, description="How many of those may be bulk. Default: as many as the engine answers quickly."
     )
     max_queue: int = Field(default=4096, ge=0, description="The most questions that may wait, at each priority.")
+    request_memory: int = Field(
+        default=512, ge=16, description="MiB for the requests in progress. Past it, one more runs and the rest wait."
+    )
 
     layout: Layout = Field(default="state-first", description="The prompt's layout, where a request names none.")
     reread: bool = Field(default=False, description="Reread every choice, unless the request says otherwise.")

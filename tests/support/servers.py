@@ -18,6 +18,7 @@ import uvicorn
 
 from oneletter.decide.connect import open_decider
 from oneletter.server.app import create_app
+from oneletter.server.connection import BoundedProtocol
 from oneletter.settings import Settings
 
 ROOT = Path(__file__).parents[2]
@@ -49,7 +50,7 @@ class _Server(uvicorn.Server):
 
 
 @contextlib.contextmanager
-def _on_thread(open_app, port, lifespan):
+def _on_thread(open_app, port, **options):
     listener = socket.create_server(("127.0.0.1", port))
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -58,7 +59,7 @@ def _on_thread(open_app, port, lifespan):
     async def run():
         async with open_app() as app:
             config = uvicorn.Config(
-                app, log_config=None, access_log=False, lifespan=lifespan, ws="none", timeout_graceful_shutdown=1
+                app, log_config=None, access_log=False, ws="none", timeout_graceful_shutdown=1, **options
             )
             servers.append(_Server(config))
             await servers[0].serve([listener])
@@ -78,7 +79,7 @@ def _on_thread(open_app, port, lifespan):
 
 def running(app, port=0):
     """Serve an ASGI application, and yield its URL."""
-    return _on_thread(lambda: contextlib.nullcontext(app), port, "off")
+    return _on_thread(lambda: contextlib.nullcontext(app), port, lifespan="off")
 
 
 def running_shim(decider=None, **settings):
@@ -90,7 +91,7 @@ def running_shim(decider=None, **settings):
         async with contextlib.nullcontext(decider) if decider else open_decider(settings) as opened:
             yield create_app(settings, opened)
 
-    return _on_thread(open_app, 0, "on")
+    return _on_thread(open_app, 0, lifespan="on", http=BoundedProtocol)
 
 
 def client(url, **options):

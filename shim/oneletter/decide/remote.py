@@ -21,6 +21,8 @@ from oneletter.wire.request import Request
 
 M = TypeVar("M", bound=BaseModel)
 
+_INSPECTION_BYTES = 64 << 20  # /inspect repeats the state for each question
+
 
 def error_from(url: str, response: Response) -> OneletterError:
     """The error that a /v1/systemone server reported, in TypeSafe's shapes or OpenAI's."""
@@ -40,7 +42,7 @@ def error_from(url: str, response: Response) -> OneletterError:
         case 400 | 422:
             return InvalidRequest.at((), message, str(kind or "value_error"))
         case 401 | 403 | 429:
-            return EngineRefused(response.status, message, retry_after=response.headers.get("Retry-After"))
+            return EngineRefused(response.status, message, retry_after=response.retry_after())
         case 413:
             return TooLarge(message)
         case 404 | 405 | 503:
@@ -50,7 +52,7 @@ def error_from(url: str, response: Response) -> OneletterError:
 
 class Remote:
     def __init__(self, url: str, *, key: str | None = None, timeout_s: float = 600) -> None:
-        self._http = Http(url, key=key, timeout_s=timeout_s)
+        self._http = Http(url, key=key, timeout_s=timeout_s, spare_bytes=_INSPECTION_BYTES)
 
     async def decide(self, request: Request) -> Reply:
         reply = self._parse(Reply, await self._http.post("/v1/systemone", request.to_json()))

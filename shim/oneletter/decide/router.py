@@ -10,8 +10,14 @@ from oneletter.wire.reply import Card, Inspection, Reply
 from oneletter.wire.request import Request
 
 # What the SDKs and the code written for hosted services send when their users have chosen nothing.
-_HOSTED = re.compile(r"jev-(latest|preview|\d+\.\d+(\.\d+)?)|gpt-\d.*")
+# Gateways put their providers' names first. The last two are how benchmark harnesses name this server.
+_HOSTED = re.compile(r"([\w.~-]+[/:]){0,3}(jev(-(latest|preview|\d+\.\d+(\.\d+)?))?|gpt-\d.*)|oneletter|swanone")
 _IN_THE_FILE = {"SHIM_VLLM_API_KEY": "its key_env", "SHIM_VLLM": "its url", "SHIM_MODEL": "its model"}
+
+
+def names_no_model(name: str) -> bool:
+    """Whether a name stands for whatever a server has, and not for one model."""
+    return bool(_HOSTED.fullmatch(name))
 
 
 class Named(Wrapping):
@@ -73,7 +79,7 @@ class Router:
         """A mistyped name is refused: another model's answer would pass for the one that was meant."""
         if model and model in self._named:
             return self._named[model]
-        if not model or _HOSTED.fullmatch(model):
+        if not model or names_no_model(model):
             return self._default
         names = list(self._named)
         if self._default not in self._named.values():

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from oneletter.errors import SetupError
+from oneletter.wire.reply import Traits
 
 Tokens = tuple[int, ...]
 
@@ -21,6 +22,10 @@ class ModelInfo:
     exact: bool = True
     """False where reads are constrained to the labels and renormalised, so that label mass is unknown."""
     vision: bool = False
+
+    @property
+    def traits(self) -> Traits:
+        return {} if self.exact else {"read": "top-k"}
 
 
 @dataclass(frozen=True)
@@ -97,6 +102,12 @@ class Model(Protocol):
 class Engine(Protocol):
     async def model(self) -> Model:
         """The model that serves now: a new object whenever it may have changed."""
+
+    async def confirm(self, model: Model) -> bool:
+        """Whether `model` has served all along, as far as the engine shows, by a look that begins after this call.
+
+        No answer goes out before this holds. `confirming.Lookout` shares one look between all who wait.
+        """
 
     async def aclose(self) -> None: ...
 

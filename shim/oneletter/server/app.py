@@ -1,7 +1,6 @@
 """The ASGI application: every route, and an answer for a request that matches none."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -10,17 +9,16 @@ from starlette.routing import Match, Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from oneletter.decide.decider import Decider
-from oneletter.errors import OneletterError
 from oneletter.server import openapi, playground, routes
+from oneletter.server.capacity import Capacity
 from oneletter.server.dialects import routes as dialects
 from oneletter.server.exchange import Call, Endpoint, Service, json_response
+from oneletter.server.health import Health
 from oneletter.server.metrics import Metrics
+from oneletter.server.record import DecisionLog
 from oneletter.settings import Settings
 
-log = logging.getLogger("oneletter")
-
 ROUTES: list[Route] = [*routes.ROUTES, *dialects.ROUTES, *openapi.ROUTES, *playground.ROUTES]
-_WATCH_S = 1.0
 
 
 async def _no_route(call: Call) -> Response:
@@ -42,11 +40,15 @@ async def _no_route(call: Call) -> Response:
 def create_app(settings: Settings, decider: Decider) -> ASGIApp:
     @asynccontextmanager
     async def lifespan(_: object) -> AsyncIterator[dict[str, Service]]:
-        watch = asyncio.create_task(_watch(decider))
+        decisions = DecisionLog(settings.record) if settings.record else None
+        health, capacity = Health(decider, decisions), Capacity(settings)
+        watch = asyncio.create_task(health.watch())
         try:
-            yield {"service": Service(settings, decider, Metrics())}
+            yield {"service": Service(settings, decider, Metrics(), health, capacity, decisions)}
         finally:
             watch.cancel()
+            await health.aclose()
+            capacity.close()
 
     no_route = Endpoint(_no_route, public=True)
     router = Router(ROUTES, redirect_slashes=False, lifespan=lifespan)
@@ -57,19 +59,3 @@ def create_app(settings: Settings, decider: Decider) -> ASGIApp:
         await (router if known else no_route)(scope, receive, send)
 
     return app
-
-
-async def _watch(decider: Decider) -> None:
-    """Keep the model prepared between requests, and log each change in whether we can answer."""
-    said = ""
-    while True:
-        try:
-            card = await decider.describe()
-            news = f"ready: {card.model}, context {card.limits.context_tokens}, fingerprint {card.fingerprint}"
-            if card.read == "top-k":
-                news += f"; this vLLM has no exact label read, so a question may have {card.limits.options} options"
-        except OneletterError as error:
-            news = f"not ready: {error.message}"
-        if news != said:
-            log.info("%s", said := news)
-        await asyncio.sleep(_WATCH_S)

@@ -1,21 +1,20 @@
 """From the bytes of a request to its JSON, in bounded time and memory."""
 
-import asyncio
 import base64
 import gzip
 import io
 import json
 import math
+import re
 import sys
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
-from starlette.requests import Request
 
-from oneletter.errors import InvalidRequest, OneletterError, TooLarge
+from oneletter.errors import InvalidRequest, TooLarge
 from oneletter.files import decode
 
 if sys.version_info >= (3, 14):
@@ -27,29 +26,15 @@ MAX_BODY_BYTES = 32 << 20
 MAX_DEPTH = 64
 MAX_VALUES = 1_500_000  # 32 MiB of tiny values would take gigabytes as Python objects
 _MAX_PARTS = 64
-_BODY_TIMEOUT_S = 60
-_INLINE_BYTES = 256 << 10  # a larger body is parsed on a thread
+_PIECE_BYTES = 256 << 10
 
 _DECOMPRESSORS: dict[str, Callable[[io.BytesIO], Any]] = {"zstd": zstd.open, "gzip": gzip.open, "x-gzip": gzip.open}
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _ONE_BRACKET = bytes.maketrans(b"{}", b"[]")
+_HALF_A_PAIR = re.compile(rb"\\ud(?:[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..\\ud)[c-f])", re.IGNORECASE)
 
 
-class SlowBody(OneletterError):
-    status = 408
-    kind = "request_timeout"
-
-
-async def read_json(request: Request) -> Any:
-    data = await _receive(request)
-    encoding = request.headers.get("content-encoding", "identity").strip().lower()
-    content_type = request.headers.get("content-type", "")
-    if encoding == "identity" and len(data) <= _INLINE_BYTES:
-        return _parse(data, encoding, content_type)
-    return await asyncio.to_thread(_parse, data, encoding, content_type)
-
-
-def _too_large() -> TooLarge:
+def too_large() -> TooLarge:
     return TooLarge(f"the body is over {MAX_BODY_BYTES >> 20} MiB once decompressed", "split the request")
 
 
@@ -57,51 +42,38 @@ def _malformed(message: str, kind: str = "json_invalid") -> InvalidRequest:
     return InvalidRequest.at((), message, kind)
 
 
-async def _receive(request: Request) -> bytes:
-    declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and int(declared) > MAX_BODY_BYTES:
-        raise _too_large()
-    chunks, size = [], 0
-    try:
-        async with asyncio.timeout(_BODY_TIMEOUT_S):
-            async for chunk in request.stream():
-                chunks.append(chunk)
-                size += len(chunk)
-                if size > MAX_BODY_BYTES:
-                    raise _too_large()
-    except TimeoutError:
-        raise SlowBody(f"the body did not arrive within {_BODY_TIMEOUT_S} s") from None
-    return b"".join(chunks)
-
-
-def _parse(data: bytes, encoding: str, content_type: str) -> Any:
-    if encoding not in ("identity", ""):
-        data = _decompress(data, encoding)
+def parse_body(data: bytes, encoding: str, content_type: str) -> Any:
+    if encoding != "identity":
+        data = b"".join(opened(data, encoding))
     if content_type.lower().startswith("multipart/form-data"):
         return _parse_multipart(data, content_type)
     return parse_json(data)
 
 
-def _decompress(data: bytes, encoding: str) -> bytes:
+def opened(data: bytes, encoding: str) -> Iterator[bytes]:
+    """The body decompressed, a piece at a time."""
+    if encoding == "identity":
+        yield data
+        return
     if encoding not in _DECOMPRESSORS:
         raise _malformed("Content-Encoding must be zstd, gzip or absent", "content_encoding")
+    size = 0
     try:
         with _DECOMPRESSORS[encoding](io.BytesIO(data)) as stream:  # streamed: Node's frames do not state their size
-            plain: bytes = stream.read(MAX_BODY_BYTES + 1)
+            while piece := stream.read(_PIECE_BYTES):
+                size += len(piece)
+                if size > MAX_BODY_BYTES:
+                    raise too_large()
+                yield piece
     except (zstd.ZstdError, zlib.error, OSError, EOFError):
         raise _malformed(f"The body is not whole, valid {encoding} data", "content_encoding") from None
-    if len(plain) > MAX_BODY_BYTES:
-        raise _too_large()
-    return plain
 
 
 def parse_json(data: bytes) -> Any:
     try:
         text = decode(data)
-        _check_structure(text.encode())
+        _check_text(text.encode().replace(b"\\\\", b"__"))
         value = _DECODER.decode(text)
-        if "\\ud" in text or "\\uD" in text:
-            json.dumps(value, ensure_ascii=False).encode()
     except UnicodeError:
         raise _malformed("The body is not valid Unicode: it has a broken character, or half a surrogate pair") from None
     except json.JSONDecodeError as error:
@@ -111,9 +83,11 @@ def parse_json(data: bytes) -> Any:
     return value
 
 
-def _check_structure(data: bytes) -> None:
-    """Count and nest the brackets before anything is built from them."""
-    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_ONE_BRACKET, _NOT_STRUCTURE).replace(b'""', b"")
+def _check_text(data: bytes) -> None:
+    """Count and nest the brackets before anything is built from them. Each backslash in `data` starts an escape."""
+    if _HALF_A_PAIR.search(data):
+        raise UnicodeError
+    marks = data.replace(b'\\"', b"").translate(_ONE_BRACKET, _NOT_STRUCTURE).replace(b'""', b"")
     too_many = TooLarge(f"the body holds over {MAX_VALUES:,} JSON values", "split the request")
     if marks.count(b'"') > 2 * MAX_VALUES:
         raise too_many

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-import traceback
 import uuid
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -15,13 +14,16 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from oneletter.budget import Share
 from oneletter.decide.admission import Timing, timing
 from oneletter.decide.decider import Decider
 from oneletter.errors import ContextOverflow, InvalidRequest, OneletterError
-from oneletter.server.body import read_json
+from oneletter.server.capacity import Capacity, out_of_room
 from oneletter.server.guard import check_caller
+from oneletter.server.health import Health, report_bug
+from oneletter.server.intake import read_json
 from oneletter.server.metrics import Metrics
-from oneletter.server.record import record
+from oneletter.server.record import DecisionLog
 from oneletter.settings import Settings, reveal
 from oneletter.wire.reply import Reply
 from oneletter.wire.request import Request
@@ -29,6 +31,7 @@ from oneletter.wire.request import Request
 log = logging.getLogger("oneletter")
 
 CALLER_LEFT = 499  # nginx's code; it is only ever logged and counted
+_PIECE_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,9 @@ class Service:
     settings: Settings
     decider: Decider
     metrics: Metrics
+    health: Health
+    capacity: Capacity
+    decisions: DecisionLog | None
 
 
 @dataclass(frozen=True)
@@ -48,10 +54,13 @@ class Call:
     service: Service
 
     async def decide(self, request: Request) -> Reply:
-        reply = await self.service.decider.decide(request)
+        decisions = self.service.decisions
+        if decisions:
+            await decisions.check()  # a decision that cannot be given out should cost the engine nothing
+        reply = await self.service.health.decide(request)
+        if decisions:
+            await decisions.add(self.id, self.http.scope["path"], request, reply)
         self.service.metrics.count_reply(reply)
-        if path := self.service.settings.record:
-            await asyncio.to_thread(record, path, self.id, self.http.scope["path"], request, reply)
         return reply
 
 
@@ -83,10 +92,15 @@ class Endpoint:
     present_error: Callable[[OneletterError, Settings], Response] = typesafe_error
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, request_id, spent = time.perf_counter(), f"req_{uuid.uuid4().hex}", Timing()
         service: Service = scope["state"]["service"]
+        with Share(service.capacity.memory) as share:
+            await _send(await self._exchange(scope, receive, service, share), send)
+            service.capacity.tidy(share.size)
+
+    async def _exchange(self, scope: Scope, receive: Receive, service: Service, share: Share) -> Response:
+        started, request_id, spent = time.perf_counter(), f"req_{uuid.uuid4().hex}", Timing()
         timing.set(spent)
-        response = await self._respond(HttpRequest(scope, receive), request_id, service)
+        response = await self._respond(HttpRequest(scope, receive), request_id, service, share)
         total_ms = (time.perf_counter() - started) * 1000
         durations = f"queue;dur={spent.queue_s * 1000:.1f}, engine;dur={spent.engine_s * 1000:.1f}"
         response.raw_headers += [
@@ -100,29 +114,50 @@ class Endpoint:
             # An unknown path is the caller's own text, so it stays out of the log.
             path = scope["path"] if "endpoint" in scope else "(no such route)"
             log.info("%s %s %s %d %.1f ms", request_id, scope["method"], path, response.status_code, total_ms)
-        await response(scope, receive, send)
+        return response
 
-    async def _respond(self, http: HttpRequest, request_id: str, service: Service) -> Response:
+    async def _respond(self, http: HttpRequest, request_id: str, service: Service, share: Share) -> Response:
         try:
             if not self.public:
                 check_caller(http.headers, reveal(service.settings.api_key))
             if not self.takes_body:
                 return await self.handler(Call(request_id, http, None, service))
-            call = Call(request_id, http, await read_json(http), service)
-            return await _while_connected(self.handler(call), http.receive)
-        except ClientDisconnect:
+            call = Call(request_id, http, await read_json(http, share, service.capacity), service)
+            response = await _while_connected(self.handler(call), http.receive)
+            if not share.grow_now(len(response.body)):  # /inspect repeats the state for each question
+                raise out_of_room()
+            return response
+        except Exception as error:
+            response = self._present(error, request_id, service.settings)
+            _drop_tracebacks(error)
+            return response
+
+    def _present(self, fault: Exception, request_id: str, settings: Settings) -> Response:
+        if isinstance(fault, ClientDisconnect):
             return Response(status_code=CALLER_LEFT)
-        except OneletterError as known:
-            error = known
-        except Exception as bug:  # its message could quote users' text, so only its kind and place are logged
-            log.error("%s %s\n%s", request_id, type(bug).__name__, "".join(traceback.format_tb(bug.__traceback__)))
-            error = OneletterError(f"a bug in oneletter; the server's log has it under {request_id}")
-        response = self.present_error(error, service.settings)
+        error = fault if isinstance(fault, OneletterError) else report_bug(fault, request_id)
+        response = self.present_error(error, settings)
         if error.retry_after:
             response.headers["Retry-After"] = error.retry_after
         if error.status == 401:
             response.headers["WWW-Authenticate"] = "Bearer"
         return response
+
+
+def _drop_tracebacks(error: BaseException | None) -> None:
+    """Their frames hold the request and, through a task, the error: a cycle that would outlive the reply."""
+    while error is not None and error.__traceback__:
+        error.__traceback__ = None
+        error = error.__context__
+
+
+async def _send(response: Response, send: Send) -> None:
+    """In pieces, each of which waits for the caller: a reply that is not being read keeps its share of memory."""
+    await send({"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers})
+    body = response.body
+    for start in range(0, len(body) or 1, _PIECE_BYTES):
+        end = start + _PIECE_BYTES
+        await send({"type": "http.response.body", "body": body[start:end], "more_body": end < len(body)})
 
 
 async def _while_connected(work: Awaitable[Response], receive: Receive) -> Response:

@@ -1,7 +1,9 @@
 """Writing the decision log: private to its owner, and whole up to the last reply even if the server is killed."""
 
+import asyncio
 import os
 import stat
+import tempfile
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -9,6 +11,40 @@ from oneletter.errors import SetupError
 from oneletter.wire.record import OPENING, Record
 from oneletter.wire.reply import Reply
 from oneletter.wire.request import Request
+
+_ROOM_BYTES = 64 << 10
+
+
+class DecisionLog:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._failed = False
+
+    async def add(self, request_id: str, route: str, request: Request, reply: Reply) -> None:
+        try:
+            await asyncio.to_thread(record, self._path, request_id, route, request, reply)
+        except SetupError:
+            self._failed = True
+            raise
+
+    async def check(self) -> None:
+        """Raises from the first failure to write, until the log can grow again."""
+        if self._failed:
+            await asyncio.to_thread(_check_room, self._path)
+            self._failed = False
+
+
+def _check_room(path: Path) -> None:
+    """Grow a nameless file beside the log as the log would grow: a trial line would stay in the log itself."""
+    prepare_log(path)
+    try:
+        with tempfile.TemporaryFile(dir=path.resolve().parent) as trial:
+            trial.seek(path.stat().st_size)
+            trial.write(bytes(_ROOM_BYTES))
+    except PermissionError:
+        pass  # the folder takes no new file, so only the next decision can tell
+    except OSError as error:
+        raise _unusable(path, str(error.strerror)) from None
 
 
 def prepare_log(path: Path) -> None:

@@ -9,6 +9,7 @@ from starlette.routing import Route
 
 from oneletter.errors import OneletterError
 from oneletter.server.exchange import Call, Endpoint, json_response
+from oneletter.server.health import report_bug
 from oneletter.wire.reply import Card
 from oneletter.wire.request import parse_request
 
@@ -59,8 +60,9 @@ async def models(call: Call) -> Response:
 
 async def health(call: Call) -> Response:
     try:
-        card = await call.service.decider.describe(call.http.query_params.get("model"))
-    except OneletterError as error:
+        card = await call.service.health.check(call.http.query_params.get("model"))
+    except Exception as fault:
+        error = fault if isinstance(fault, OneletterError) else report_bug(fault, call.id)
         return json_response({"ready": False, "detail": {"error_type": error.kind, "message": error.message}}, 503)
     return json_response(card.to_json())
 

@@ -9,10 +9,12 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import shlex
+import shutil
 import signal
 import socket
 import sys
 import tempfile
+import threading
 from collections.abc import Callable
 from functools import partial
 from multiprocessing.context import SpawnProcess
@@ -22,12 +24,13 @@ import uvicorn
 from oneletter.decide.connect import open_decider
 from oneletter.errors import OneletterError, ProfileMismatch, SetupError, UsageError
 from oneletter.server.app import create_app
+from oneletter.server.connection import KEEP_ALIVE_S, BoundedProtocol
 from oneletter.server.metrics import SHARED_FOLDER_VARIABLE
 from oneletter.server.record import prepare_log
 from oneletter.settings import Settings
 
-_KEEP_ALIVE_S = 75  # the Python SDK holds idle connections for 30 s
 _YOUNG_OBJECTS = 20_000
+_SWITCH_S = 0.0005  # how long the event loop waits for the GIL, each time, while a thread computes
 _EXAMPLE = {
     "state": "The parcel arrived smashed.",
     "questions": {"damaged": {"type": "noul", "instructions": "Was it damaged?"}},
@@ -101,12 +104,19 @@ async def _serve(settings: Settings, listener: socket.socket, announce: bool) ->
                     raise
         app = create_app(settings, decider)
         config = uvicorn.Config(
-            app, log_level="warning", access_log=False, server_header=False, timeout_keep_alive=_KEEP_ALIVE_S, ws="none"
+            app,
+            http=BoundedProtocol,
+            ws="none",
+            log_level="warning",
+            access_log=False,
+            server_header=False,
+            timeout_keep_alive=KEEP_ALIVE_S,
         )
         # uvicorn raises the signal again once it has drained, when all that is left is to close in order.
         for each in (signal.SIGINT, signal.SIGTERM):
             signal.signal(each, lambda *_: None)
         tune_collector()
+        sys.setswitchinterval(_SWITCH_S)
         listener.listen(config.backlog)
         if announce:
             print(_greeting(settings, listener), flush=True)
@@ -114,10 +124,24 @@ async def _serve(settings: Settings, listener: socket.socket, announce: bool) ->
 
 
 def _worker(settings: Settings, listener: socket.socket, announce: bool) -> None:
+    orphaned = threading.Event()
+    threading.Thread(target=_stop_with_supervisor, args=(orphaned,), daemon=True).start()
     try:
         _work(settings, listener, announce=announce)
     except OneletterError as error:
         sys.exit(f"oneletter: {error.message}")
+    finally:
+        if orphaned.is_set():
+            shutil.rmtree(os.environ[SHARED_FOLDER_VARIABLE], ignore_errors=True)
+
+
+def _stop_with_supervisor(orphaned: threading.Event) -> None:
+    """A supervisor that is killed cannot stop its workers, and they would hold the port against its successor."""
+    supervisor = multiprocessing.parent_process()
+    assert supervisor
+    supervisor.join()
+    orphaned.set()
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _supervise(settings: Settings, listener: socket.socket) -> None:

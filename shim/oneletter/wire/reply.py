@@ -8,6 +8,8 @@ from oneletter.wire.request import Probability, Text
 
 Gate = Literal["act", "confirm", "escalate"]
 Step = Literal["options-first", "read", "reread", "reason"]
+Traits = dict[str, str | int]
+"""What changes how a model's answers are read, and is not in its fingerprint. The usual way of reading has none."""
 
 
 class _Sent(BaseModel):
@@ -114,10 +116,14 @@ class Usage(_Sent):
 
 
 class Reply(_Sent):
+    """An answer under each question's id, such as `reply.answers["team"].choice`, and what they cost."""
+
     model: str
     answers: dict[str, Answer]
     usage: Usage = Usage()
     x_fingerprint: str | None = None
+    x_traits: Traits | None = Field(default=None, description="As in /health; left out where there are none.")
+    x_profile: str | None = Field(default=None, description="The hash of the profile that was followed, if any.")
 
 
 class Limits(_Sent):
@@ -140,6 +146,9 @@ class Card(_Sent):
     joint: bool = Field(default=False, description="Whether an answer depends on the other questions of its request.")
     settings: dict[str, str | int | float | bool] = Field(
         default={}, description="Whatever else changes answers: default steps, and the profile's hash."
+    )
+    traits: Traits = Field(
+        default={}, description="What else a profile is bound to: top-k reads, or a relay's checkpoint and window."
     )
     other_models: list[str] = Field(default=[], description="Further names that this server routes by.")
 

@@ -1,9 +1,11 @@
 """A request's images: checked against the limits, and put where their placeholders stand."""
 
+import asyncio
 import base64
 import binascii
 import io
 import re
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from oneletter.engines.engine import Picture
@@ -18,6 +20,7 @@ MAX_ASPECT = 100  # vision processors fail on slivers
 
 Loc = tuple[str | int, ...]
 _DATA_URL = re.compile(r"data:[\w/+.-]*(?:;[\w=-]+)*;base64,", re.IGNORECASE)
+_DECODING = ThreadPoolExecutor(2, "images")  # few at once: a file of kilobytes can be 64 MiB of pixels
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,12 @@ def has_images(request: Request) -> bool:
     return bool(request.assets or request.images)
 
 
-def open_gallery(request: Request, texts: list[str]) -> Gallery:
+async def open_gallery(request: Request, texts: list[str]) -> Gallery:
     """Decode and check every image. `texts` is all that the model will read, where each placeholder must occur."""
+    return await asyncio.get_running_loop().run_in_executor(_DECODING, _open, request, texts)
+
+
+def _open(request: Request, texts: list[str]) -> Gallery:
     assets, images = request.assets or {}, request.images or []
     if len(assets) + len(images) > MAX_IMAGES:
         raise InvalidRequest.at(("assets" if assets else "images",), f"A request may hold {MAX_IMAGES} images")

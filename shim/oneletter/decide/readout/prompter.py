@@ -1,6 +1,5 @@
 """From one request's state and questions to the prompts that a model reads."""
 
-import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -50,7 +49,7 @@ class Prompter:
             texts = [words.as_text(request.state)]
             for question in request.questions.values():
                 texts += [words.question_text(question), *words.option_texts(question)]
-            self._gallery = await asyncio.to_thread(open_gallery, request, texts)
+            self._gallery = await open_gallery(request, texts)
         try:
             self._state = await self._tokenizer.encode(self._state_text)
             self.state_length = len(self._state)

@@ -14,6 +14,7 @@ from oneletter.letters.labels import Label
 from oneletter.wire.reply import Usage
 
 _ROUNDING = 0.05  # how far past certainty bfloat16 can push a sum of probabilities, in log space
+_LEAST_MASS = 1e-9  # far under what a model that knew nothing would give a letter
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,11 @@ class Reader:
         logprobs = values[: len(tokens)]
         for index, value in zip(variants, values[len(tokens) :], strict=True):
             logprobs[index] = logsumexp((logprobs[index], value))
-        return LabelRead(logprobs, min(1.0, math.exp(logsumexp(logprobs))) if info.exact else None)
+        mass = min(1.0, math.exp(logsumexp(logprobs)))
+        if mass < _LEAST_MASS:
+            cause = f"the model gave the option letters a probability of {mass:.0e} between them"
+            raise EngineError(cause, "check that it is a chat model, served with its own tokenizer")
+        return LabelRead(logprobs, mass if info.exact else None)
 
     async def warm(self, warming: Warming, prompt: Prompt, token: int, reads: int) -> None:
         """Have the engine save the shared tokens of `prompt`, for about this many reads."""

@@ -1,17 +1,18 @@
 """The Decider that reads option letters from a language model."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 
 from oneletter.concurrency import Shared, all_of
-from oneletter.decide.admission import Admission
+from oneletter.decide.admission import Admission, Ticket
 from oneletter.decide.readout.asking import Asking, Planned
 from oneletter.decide.readout.effort import Effort, describe_defaults, resolve_effort
 from oneletter.decide.readout.images import MAX_IMAGES, has_images
 from oneletter.decide.readout.prompter import Prompter
 from oneletter.decide.readout.reader import Reader
 from oneletter.decide.readout.template import Prepared, prepare
+from oneletter.engines.confirming import confirmed
 from oneletter.engines.engine import Engine, Model, Prompt
 from oneletter.errors import ContextOverflow, InvalidRequest
 from oneletter.letters.orders import plan_orders
@@ -21,6 +22,7 @@ from oneletter.wire.reply import Card, InspectedQuestion, Inspection, Limits, Re
 from oneletter.wire.request import MAX_LEVELS, MAX_QUESTIONS, Choice, Question, Request
 
 _POSED_AT_ONCE = 8  # a large request must leave the tokenizer free for others
+_INSPECTED_AT_ONCE = 2
 _INSPECTED_CHARACTERS = 8_000_000  # 1,000 copies of a long state would be gigabytes; later prompts are left out
 
 
@@ -31,6 +33,7 @@ class Readout:
         self._admission = Admission(settings.max_reads, settings.bulk_reads, settings.max_queue)
         bulk_thoughts = min(settings.bulk_reads or settings.max_reads, max(1, settings.reason_concurrency - 1))
         self._thinkers = Admission(settings.reason_concurrency, bulk_thoughts, settings.max_reads + settings.max_queue)
+        self._inspectors = Admission(_INSPECTED_AT_ONCE, _INSPECTED_AT_ONCE, settings.max_queue)
         self._preparing: tuple[Model, Shared[Prepared]] | None = None
         self._prepared: Prepared | None = None
 
@@ -44,29 +47,42 @@ class Readout:
             self._admission.admit(count, priority) as ticket,
             self._thinkers.admit(count if effort.thinking else 0, priority) as thinker,
         ):
-            prepared = await self._current()
-            prompter, limit = await self._begin(prepared, request, effort), prepared.model.info.context - 1
-            # Where the state alone is too long, one question is enough to give a count.
-            posed = list(request.questions.items())[: 1 if prompter.state_length > limit else None]
-            plans = await _plan(prepared, prompter, effort, posed)
-            for planned in plans:
-                if planned.length > limit:
-                    loc = ("state",) if prompter.state_length > limit else ("questions", planned.name)
-                    raise ContextOverflow(loc, planned.length, limit, exact=planned.poses[0].exact)
-            reader = Reader(prepared.model, ticket)
-            reader.input_tokens = prompter.common_length
+            return await self._confirmed(partial(self._decide, request, effort, ticket, thinker, started))
+
+    async def _decide(
+        self, request: Request, effort: Effort, ticket: Ticket, thinker: Ticket, started: float, prepared: Prepared
+    ) -> Reply:
+        prompter, limit = await self._begin(prepared, request, effort), prepared.model.info.context - 1
+        # Where the state alone is too long, one question is enough to give a count.
+        posed = list(request.questions.items())[: 1 if prompter.state_length > limit else None]
+        plans = await _plan(prepared, prompter, effort, posed)
+        for planned in plans:
+            if planned.length > limit:
+                loc = ("state",) if prompter.state_length > limit else ("questions", planned.name)
+                raise ContextOverflow(loc, planned.length, limit, exact=planned.poses[0].exact)
+        reader = Reader(prepared.model, ticket)
+        reader.input_tokens = prompter.common_length
+        try:
             await _warm(prepared, prompter, plans, reader)
             asking = Asking(prepared, effort, prompter, reader, ticket, thinker, started)
             answers = await all_of([partial(asking.answer, planned) for planned in plans])
+        finally:
+            ticket.let_go()  # the next state need not wait for our confirmation
         return Reply(
             model=prepared.model.info.name,
             answers=dict(zip(request.questions, answers, strict=True)),
             usage=reader.usage(),
             x_fingerprint=prepared.template.fingerprint,
+            x_traits=prepared.model.info.traits or None,
         )
 
     async def inspect(self, request: Request) -> Inspection:
-        prepared = await self._current()
+        """It costs the engine's tokenizer and our own CPU, so it takes turns too, apart from reads."""
+        with self._inspectors.admit(len(request.questions), request.x_options.priority) as ticket:
+            async with ticket.slot():
+                return await self._inspect(request, await self._current())
+
+    async def _inspect(self, request: Request, prepared: Prepared) -> Inspection:
         effort = resolve_effort(request.x_options, self._settings)
         prompter = await self._begin(prepared, request, effort)
         plans = await _plan(prepared, prompter, effort, request.questions.items())
@@ -111,12 +127,16 @@ class Readout:
             engine=info.engine,
             read="exact" if info.exact else "top-k",
             settings=describe_defaults(self._settings),
+            traits=info.traits,
         )
 
     async def aclose(self) -> None:
         if self._preparing:
             await self._preparing[1].aclose()
         await self._engine.aclose()
+
+    async def _confirmed(self, work: Callable[[Prepared], Awaitable[Reply]]) -> Reply:
+        return await confirmed(self._current, work, lambda prepared: self._engine.confirm(prepared.model))
 
     async def _current(self) -> Prepared:
         model = await self._engine.model()

@@ -10,6 +10,10 @@ from oneletter.errors import ContextOverflow
 from oneletter.letters.control import break_up, is_control
 
 _CALLS_AT_ONCE = 32
+_LONG_CALLS_AT_ONCE, _LONG_CHARACTERS = (
+    2,
+    20_000,
+)  # long texts queue apart, so that a short one never waits for them all
 _REMEMBERED_CHARACTERS = 2_000_000
 _ENTRY_OVERHEAD = 500  # in characters, so that a stream of tiny questions is bounded too
 _SAMPLE_CHARACTERS = 200_000
@@ -20,6 +24,7 @@ class PlainTokenizer:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._calls = asyncio.Semaphore(_CALLS_AT_ONCE)
+        self._long_calls = asyncio.Semaphore(_LONG_CALLS_AT_ONCE)
         self._ordinary: set[int] = set()
         self._spelled_out: dict[int, Tokens] = {}
         self._recurring: OrderedDict[str, Tokens | Shared[Tokens]] = OrderedDict()
@@ -62,7 +67,7 @@ class PlainTokenizer:
         return text
 
     async def _tokenize(self, text: str) -> tuple[list[int], list[str]]:
-        async with self._calls:
+        async with self._long_calls if len(text) > _LONG_CHARACTERS else self._calls:
             return await self._model.tokenize(text)
 
     def _control_tokens(self, text: str, ids: list[int], spellings: list[str]) -> dict[int, str]:

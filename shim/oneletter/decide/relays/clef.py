@@ -7,16 +7,17 @@ number, and the same questions about an empty state give the second, whatever th
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from oneletter.decide.backends import Backend
 from oneletter.decide.readout.tokenizer import PlainTokenizer
-from oneletter.decide.relays.link import Link, broken
+from oneletter.decide.relays.link import Link
+from oneletter.decide.relays.overheads import Overheads, tokens_read
 from oneletter.decide.relays.peer import Relayed, Served, find_listed, plain
-from oneletter.decide.relays.systemone import Spelled, exchange, spell
+from oneletter.decide.relays.systemone import exchange, spell
 from oneletter.engines.engine import ModelInfo
 from oneletter.engines.vllm.model import VllmModel
 from oneletter.errors import ContextOverflow, SetupError
-from oneletter.files import digest
 from oneletter.settings import Settings
 from oneletter.wire.reply import Limits, Usage
 from oneletter.wire.request import Question, Text
@@ -25,7 +26,6 @@ CONTEXT = 16384  # where vLLM cuts Clef Flash, however high --max-model-len is
 _MAX_QUESTIONS, _MAX_OUTCOMES = 64, 26
 # More bytes than the prompt's own words take, for the request, for a question and for an option.
 _AROUND_REQUEST, _AROUND_QUESTION, _AROUND_OPTION = 400, 100, 110
-_REMEMBERED = 1000
 
 
 def most_around(questions: Sequence[Question]) -> int:
@@ -37,7 +37,7 @@ def most_around(questions: Sequence[Question]) -> int:
 class Clef:
     def __init__(self, backend: Backend, settings: Settings) -> None:
         self._backend = backend
-        self._overheads: dict[str, int] = {}
+        self._overheads = Overheads()
         self.link = Link(backend, settings.timeout)
 
     async def identify(self) -> Served:
@@ -63,28 +63,16 @@ class Clef:
             count = await self._count(served, text, limit)
             if count > limit:
                 raise ContextOverflow(("state",), count, limit, exact=False)
-            if count + around > limit and (total := count + await self._overhead(served, spelled)) > limit:
-                raise ContextOverflow(("state",), total, limit)
-        relayed, usage = await self._exchange(served, text, spelled)
-        if usage.input_tokens > limit:
+            if count + around > limit:
+                alone = partial(exchange, self.link, served, "", spelled)
+                total = count + await self._overheads.of([served.identity, spelled], alone)
+                if total > limit:
+                    raise ContextOverflow(("state",), total, limit)
+        relayed, usage = await exchange(self.link, served, text, spelled)
+        if tokens_read(usage) > limit:
             raise ContextOverflow(("state",), usage.input_tokens, limit, exact=False)
         return [replace(each, label_mass=None) for each in relayed], usage  # a head has no labels; vLLM writes 1
-
-    async def _exchange(self, served: Served, state: str, questions: Spelled) -> tuple[list[Relayed], Usage]:
-        relayed, usage = await exchange(self.link, served, state, questions)
-        if not usage.input_tokens:
-            raise broken("it does not say how many tokens were read, so the state may have been cut")
-        return relayed, usage
 
     async def _count(self, served: Served, text: str, limit: int) -> int:
         info = ModelInfo(str(served.name), str(served.name), "vllm", limit + 1, max_ids=0)
         return len(await PlainTokenizer(VllmModel(self.link.http, info, on_doubt=lambda: None)).encode(text))
-
-    async def _overhead(self, served: Served, questions: Spelled) -> int:
-        key = digest([served.identity, questions])
-        if key not in self._overheads:
-            _, usage = await self._exchange(served, "", questions)
-            if len(self._overheads) >= _REMEMBERED:
-                self._overheads.clear()
-            self._overheads[key] = usage.input_tokens
-        return self._overheads[key]

@@ -7,6 +7,7 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 from oneletter.decide.backends import Backend
+from oneletter.engines.vllm.replies import is_busy
 from oneletter.errors import ContextOverflow, EngineError, EngineRefused, InvalidRequest, OneletterError, SetupError
 from oneletter.http import Http, Response
 
@@ -47,13 +48,18 @@ class Link:
 
     def _failure(self, response: Response, path: str) -> OneletterError:
         status, url = response.status, self.http.url
+        if is_busy(response):
+            wait = response.retry_after()
+            return EngineRefused(429, f"{url} has a full queue", "try again shortly", retry_after=wait or "1")
         match status:
+            case 413 if response.json() is None:  # a model's server explains itself in JSON
+                return EngineError(f"a proxy before {url} refused the request as too large", "raise its limit")
             case 400 | 413 | 422:
                 return _refusal(status, response.body[:4000].decode(errors="replace"))
             case 401 | 403 | 429 | 529:
                 busy = status in (429, 529)
                 fix = "try again later" if busy else "check its key_env; your own key is not at fault"
-                cause, wait = f"{url} refused the request with {status}", response.headers.get("Retry-After")
+                cause, wait = f"{url} refused the request with {status}", response.retry_after()
                 return EngineRefused(429 if busy else status, cause, fix, retry_after=wait)
             case 404 | 405 | 501:
                 return SetupError(f"{url} answered {status} to {path}", "check its url, kind and model")

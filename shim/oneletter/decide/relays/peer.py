@@ -3,16 +3,17 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt
+from pydantic import BaseModel, ConfigDict
 
 from oneletter.decide.relays.link import Link, broken
-from oneletter.errors import SetupError
+from oneletter.engines.vllm.replies import TokenCount
+from oneletter.errors import SetupError, printable
 from oneletter.letters.control import break_up
 from oneletter.letters.wording import as_text
-from oneletter.wire.reply import Limits, Usage
+from oneletter.wire.reply import Limits, Traits, Usage
 from oneletter.wire.request import Probability, Question, Text
 
 # Some servers round to two decimals, and some compute in bfloat16.
@@ -23,6 +24,9 @@ CONTROL = re.compile(
     r"<[|｜][^\s<>]{1,60}>|<[^\s<>|]{1,60}\|>|</?(?:think|tool_call|tool_response|s|bos|eos)>|<(?:start|end)_of_\w{1,20}>"
     r"|\[/?(?:INST|SYSTEM_PROMPT|TOOL_CALLS|TOOL_RESULTS|AVAILABLE_TOOLS)\]"
 )
+
+Spelled = dict[str, dict[str, object]]
+"""The `questions` of a request to a /v1/systemone server."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,9 @@ class Served:
     limits: Limits
     """Those of one call."""
     joint: bool = False
+    traits: Traits = field(default_factory=dict)
+    described: bool = True
+    """False where the server has no route that names its model, so that only its replies can."""
 
 
 @dataclass(frozen=True)
@@ -62,10 +69,10 @@ class Shape(BaseModel):
 
 
 class Counts(Shape):
-    input_tokens: NonNegativeInt | None = None
-    output_tokens: NonNegativeInt | None = None
-    prompt_tokens: NonNegativeInt | None = None
-    completion_tokens: NonNegativeInt | None = None
+    input_tokens: TokenCount | None = None
+    output_tokens: TokenCount | None = None
+    prompt_tokens: TokenCount | None = None
+    completion_tokens: TokenCount | None = None
 
     def usage(self) -> Usage:
         return Usage.of(self.input_tokens or self.prompt_tokens or 0, self.output_tokens or self.completion_tokens or 0)
@@ -85,6 +92,13 @@ class Listed:
     root: object = None
     context: int | None = None
     """Only vLLM and its like state one."""
+    is_listed: bool = True
+    instead: tuple[str, ...] = ()
+    """The names that are listed, where the wanted one is not among them."""
+
+
+def positive(value: object) -> int | None:
+    return value if type(value) is int and 0 < value < 1 << 31 else None
 
 
 async def find_listed(link: Link, wanted: str | None) -> Listed:
@@ -92,17 +106,22 @@ async def find_listed(link: Link, wanted: str | None) -> Listed:
     body = await link.look("/v1/models") or {}
     entries = body.get("data") or body.get("models")
     listed = [
-        Listed(name, each.get("root"), context if isinstance(context := each.get("max_model_len"), int) else None)
+        Listed(name, each.get("root"), positive(each.get("max_model_len")))
         for each in (entries if isinstance(entries, list) else ())
         if isinstance(each, dict) and isinstance(name := each.get("id") or each.get("name"), str)
     ]
     for each in listed:
         if wanted in (None, each.name):
             return each
-    if any(each.context for each in listed):  # other servers answer to names that they do not list
-        names = ", ".join(str(each.name) for each in listed)
-        raise SetupError(f"{link.http.url} does not serve {wanted}", f"set its model to one that it does ({names})")
-    return Listed(wanted)
+    names = tuple(str(each.name) for each in listed)
+    if any(each.context for each in listed):  # other servers may answer to names that they do not list
+        raise not_served(link, wanted, names)
+    return Listed(wanted, is_listed=False, instead=names)
+
+
+def not_served(link: Link, wanted: str | None, names: Sequence[str]) -> SetupError:
+    shown = printable(", ".join(names))
+    return SetupError(f"{link.http.url} does not serve {wanted}", f"set its model to one that it does ({shown})")
 
 
 def plain(value: Text, marks: re.Pattern[str] = CONTROL) -> str:

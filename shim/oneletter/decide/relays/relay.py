@@ -1,11 +1,11 @@
 """The Decider that asks another server. Only its probabilities are kept: the rest of an answer is built here."""
 
-import time
 from functools import partial
 
-from oneletter.concurrency import Shared, all_of
+from oneletter.concurrency import all_of
 from oneletter.decide.admission import Admission, Ticket
 from oneletter.decide.relays.peer import Peer, Relayed, Served
+from oneletter.engines.confirming import Lookout, confirmed
 from oneletter.errors import InvalidRequest, OneletterError
 from oneletter.files import digest
 from oneletter.letters.answers import build_answer
@@ -13,7 +13,6 @@ from oneletter.settings import Settings
 from oneletter.wire.reply import Card, Extras, Inspection, Limits, Reply, Usage
 from oneletter.wire.request import MAX_QUESTIONS, Request, Score
 
-_TRUST_S = 1.0  # how long a look at the server is good for
 _SPELLING = 1  # part of the fingerprint: raise it with any change to what a server is sent for the same request
 
 
@@ -22,20 +21,21 @@ class Relay:
         self._peer = peer
         self._max_options = settings.max_options
         self._admission = Admission(settings.max_reads, settings.bulk_reads, settings.max_queue)
-        self._look = Shared(self._identify)
-        self._known: tuple[Served, Card] | None = None
-        self._trusted_until = 0.0
+        self._lookout = Lookout(peer.identify)
 
     async def decide(self, request: Request) -> Reply:
         _check_request(request)
         with self._admission.admit(len(request.questions), request.x_options.priority) as ticket:
-            served, card = await self._current()
-            self._check_questions(request, card.limits)
-            # Servers refuse a question with one outcome, and its answer is known.
-            names = [name for name, question in request.questions.items() if len(question.outcomes) > 1]
-            size = served.limits.questions
-            groups = [names[start : start + size] for start in range(0, len(names), size)]
-            calls = await all_of([partial(self._ask, served, request, group, ticket) for group in groups])
+            return await confirmed(self._lookout.current, partial(self._decide, request, ticket), self._lookout.confirm)
+
+    async def _decide(self, request: Request, ticket: Ticket, served: Served) -> Reply:
+        card = self._card(served)
+        self._check_questions(request, card.limits)
+        # Servers refuse a question with one outcome, and its answer is known.
+        names = [name for name, question in request.questions.items() if len(question.outcomes) > 1]
+        size = served.limits.questions
+        groups = [names[start : start + size] for start in range(0, len(names), size)]
+        calls = await all_of([partial(self._ask, served, request, group, ticket) for group in groups])
         found = dict(zip(names, (each for relayed, _ in calls for each in relayed), strict=True))
         answers = {}
         for name, question in request.questions.items():
@@ -43,40 +43,35 @@ class Relay:
             extras = Extras(x_steps=["read"], x_label_mass=relayed.label_mass)
             answers[name] = build_answer(question, relayed.probabilities, extras)
         usage = sum((usage for _, usage in calls), Usage())
-        return Reply(model=card.model, answers=answers, usage=usage, x_fingerprint=card.fingerprint)
+        return Reply(
+            model=card.model, answers=answers, usage=usage, x_fingerprint=card.fingerprint, x_traits=card.traits or None
+        )
 
     async def inspect(self, request: Request) -> Inspection:
         message = "This model's own server builds its prompt, so there is none to inspect here"
         raise InvalidRequest.at(("model",), message, "not_inspectable")
 
     async def describe(self, model: str | None = None) -> Card:
-        return (await self._current())[1]
+        return self._card(await self._lookout.current())
 
     async def aclose(self) -> None:
-        await self._look.aclose()
+        await self._lookout.aclose()
         await self._peer.link.http.aclose()
 
-    async def _current(self) -> tuple[Served, Card]:
-        if self._known and time.monotonic() < self._trusted_until:
-            return self._known
-        return await self._look()
-
-    async def _identify(self) -> tuple[Served, Card]:
-        served = await self._peer.identify()
+    def _card(self, served: Served) -> Card:
         limits = {
             "options": min(served.limits.options, self._max_options),
             "questions": served.limits.questions if served.joint else MAX_QUESTIONS,
         }
-        card = Card(
+        return Card(
             model=served.name or served.engine,
             fingerprint=digest([_SPELLING, served.engine, served.joint, served.identity])[:16],
             limits=served.limits.model_copy(update=limits),
             engine=served.engine,
             read="relayed",
             joint=served.joint,
+            traits=served.traits,
         )
-        self._known, self._trusted_until = (served, card), time.monotonic() + _TRUST_S
-        return self._known
 
     async def _ask(
         self, served: Served, request: Request, names: list[str], ticket: Ticket
@@ -86,7 +81,7 @@ class Relay:
                 return await self._peer.ask(served, request.state, [request.questions[name] for name in names])
             except OneletterError as error:
                 if error.status >= 500:  # it may come back with another model
-                    self._trusted_until = 0
+                    self._lookout.distrust()
                 raise
 
     def _check_questions(self, request: Request, limits: Limits) -> None:

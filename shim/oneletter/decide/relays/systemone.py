@@ -1,19 +1,36 @@
 """Another server's /v1/systemone."""
 
 from collections.abc import Sequence
+from functools import partial
 from urllib.parse import urlencode
 
 from oneletter.decide.backends import Backend
 from oneletter.decide.relays.link import Link, broken
-from oneletter.decide.relays.peer import ROUNDING, Counts, Relayed, Served, Shape, distribution, find_listed, plain
+from oneletter.decide.relays.peer import (
+    ROUNDING,
+    Counts,
+    Relayed,
+    Served,
+    Shape,
+    Spelled,
+    distribution,
+    find_listed,
+    not_served,
+    plain,
+    positive,
+)
+from oneletter.decide.relays.window import Window
+from oneletter.decide.router import names_no_model
 from oneletter.errors import InvalidRequest, SetupError
 from oneletter.letters.wording import question_text
 from oneletter.settings import Settings
-from oneletter.wire.reply import Limits, Usage
+from oneletter.wire.reply import Limits, Traits, Usage
 from oneletter.wire.request import Choice, Noul, Probability, Question, Text
 
 # The fields of GET /health that llm2jev, local-jev-api and oneletter change along with their answers.
 _TELLING = ("model", "revision", "backend", "temperature", "fingerprint", "settings")
+# Those of strands-decider. They stay out of the fingerprint, which stored profiles hold.
+_TRAITS = ("checkpoint", "base_model")
 
 
 class _TheirAnswer(Shape):
@@ -25,6 +42,7 @@ class _TheirAnswer(Shape):
 
 
 class _TheirReply(Shape):
+    model: object = None
     answers: dict[str, _TheirAnswer]
     usage: Counts | None = None
     diagnostics: object = None
@@ -33,6 +51,7 @@ class _TheirReply(Shape):
 class SystemOne:
     def __init__(self, backend: Backend, settings: Settings) -> None:
         self._backend = backend
+        self._window = Window()
         self.link = Link(backend, settings.timeout)
 
     async def identify(self) -> Served:
@@ -45,27 +64,48 @@ class SystemOne:
             raise SetupError(f"{url} is not ready", "wait for it to load")
         if (name := listed.name or told.get("model")) is None:
             raise SetupError(f"{url} does not say what it serves", "check its url, or state its model")
+        stated = [each for each in (health.get("model"), health.get("checkpoint")) if isinstance(each, str)]
+        if listed.instead or (stated and not listed.is_listed):
+            _check_name(self.link, backend.model, [*listed.instead, *stated])
+        window = positive(health.get("max_length"))
         is_clef = "clef" in f"{name} {listed.root} {told.get('backend')}".lower()
         if is_clef and listed.context:
             raise SetupError(f"{url} is a vLLM with Clef, which cuts long states silently", "set its kind to clef")
         limits = Limits(
-            context_tokens=listed.context,
+            context_tokens=window or listed.context,
             questions=backend.max_questions,
             options=backend.max_options,
             levels=backend.max_levels,
         )
         identity = {"name": name, "root": listed.root, "stated": backend.revision} | told
         joint = is_clef or health.get("joint") is True
-        return Served(str(name), "systemone", identity, limits, joint if backend.joint is None else backend.joint)
+        joint = joint if backend.joint is None else backend.joint
+        traits: Traits = {key: value for key in _TRAITS if isinstance(value := health.get(key), str)}
+        if window:
+            traits["window"] = window
+        if isinstance(theirs := health.get("traits"), dict):  # another oneletter's
+            traits |= {key: value for key, value in theirs.items() if isinstance(value, str | int)}
+        described = bool(listed.is_listed or listed.instead or stated)
+        return Served(str(name), "systemone", identity, limits, joint, traits, described)
 
     def objection(self, question: Question) -> str | None:
         return None
 
     async def ask(self, served: Served, state: Text, questions: Sequence[Question]) -> tuple[list[Relayed], Usage]:
-        return await exchange(self.link, served, plain(state), spell(questions))
+        call = partial(exchange, self.link, served)
+        if isinstance(size := served.traits.get("window"), int):
+            return await self._window.ask(call, served, size, plain(state), spell(questions))
+        return await call(plain(state), spell(questions))
 
 
-Spelled = dict[str, dict[str, object]]
+def _check_name(link: Link, wanted: str | None, stated: list[str]) -> None:
+    """Many servers answer to any name. One may also give its model's name with or without the owner or the folder."""
+
+    def bare(name: str) -> str:
+        return name.rstrip("/").rpartition("/")[2].casefold()
+
+    if wanted and not names_no_model(wanted) and bare(wanted) not in map(bare, stated):
+        raise not_served(link, wanted, stated)
 
 
 def spell(questions: Sequence[Question]) -> Spelled:
@@ -88,6 +128,8 @@ def _spell(question: Question) -> dict[str, object]:
 
 async def exchange(link: Link, served: Served, state: str, questions: Spelled) -> tuple[list[Relayed], Usage]:
     reply = await link.ask("/v1/systemone", {"model": served.name, "state": state, "questions": questions}, _TheirReply)
+    if not served.described and isinstance(reply.model, str):
+        _check_name(link, served.name, [reply.model])
     if reply.answers.keys() != questions.keys():
         raise broken("it does not answer exactly the questions that were asked")
     relayed = [Relayed(_read(each, reply.answers[name]), _mass(reply, name)) for name, each in questions.items()]

@@ -24,5 +24,8 @@ class EmbeddedEngine:
     async def model(self) -> Model:
         return self._model
 
+    async def confirm(self, model: Model) -> bool:
+        return model is self._model
+
     async def aclose(self) -> None:
         """The model's thread ends with its last job."""

@@ -1,42 +1,48 @@
 """Keeping up with a vLLM server as it loads, stops and comes back with another model."""
 
-import time
-
 from oneletter.concurrency import Shared
-from oneletter.engines.engine import ModelInfo, require_context
+from oneletter.engines.confirming import Lookout
+from oneletter.engines.engine import Model, ModelInfo, require_context
 from oneletter.engines.vllm.model import VllmModel
 from oneletter.engines.vllm.replies import ServedModel, ServedModels, parse
+from oneletter.engines.vllm.tenure import LOOK_TIMEOUT_S, Tenure
 from oneletter.errors import EngineUnreachable, SetupError
 from oneletter.http import Http
 from oneletter.settings import Settings, reveal
 
-_TRUST_S = 1.0  # how long a look at /v1/models is good for
-_LISTING_TIMEOUT_S = 10
-
 
 class VllmEngine:
-    def __init__(self, url: str, settings: Settings) -> None:
-        self._http = Http(url, key=reveal(settings.vllm_api_key), timeout_s=settings.timeout, repeat=True)
+    def __init__(self, url: str, settings: Settings, http: Http | None = None) -> None:
+        self._http = http or Http(url, key=reveal(settings.vllm_api_key), timeout_s=settings.timeout, repeat=True)
         self._settings = settings
-        self._current: tuple[ServedModel, VllmModel] | None = None
-        self._trusted_until = 0.0
-        self._look = Shared(self._find_model)
+        self._look_timeout_s = min(LOOK_TIMEOUT_S, settings.timeout)
+        self._lookout = Lookout(self._look)
+        self._current: VllmModel | None = None
+        self._opening = Shared(self._open)
 
     async def model(self) -> VllmModel:
-        if self._current and time.monotonic() < self._trusted_until:
-            return self._current[1]
-        return await self._look()
+        tenure, model = await self._lookout.current(), self._current
+        if model and model.tenure is tenure and model.info.context == tenure.listed.max_model_len:
+            return model
+        return await self._opening()
+
+    async def confirm(self, model: Model) -> bool:
+        assert isinstance(model, VllmModel) and model.tenure
+        return await self._lookout.confirm(model.tenure)
 
     async def aclose(self) -> None:
-        await self._look.aclose()
+        await self._opening.aclose()
+        await self._lookout.aclose()
         await self._http.aclose()
 
     def _doubt(self) -> None:
+        """vLLM may have restarted, with other abilities."""
         self._current = None
+        self._lookout.distrust()
 
-    async def _find_model(self) -> VllmModel:
+    async def _look(self) -> Tenure:
         try:
-            response = await self._http.get("/v1/models", timeout_s=min(_LISTING_TIMEOUT_S, self._settings.timeout))
+            response = await self._http.get("/v1/models", timeout_s=self._look_timeout_s)
         except EngineUnreachable:
             self._doubt()
             raise EngineUnreachable(
@@ -44,12 +50,11 @@ class VllmEngine:
             ) from None
         if response.status >= 500:  # a router's word that vLLM is down; what comes back may differ in any way
             self._doubt()
-        listed = self._pick(parse(ServedModels, response).data)
-        if not self._current or self._current[0] != listed:
-            self._doubt()
-            self._current = listed, await self._open(listed)
-        self._trusted_until = time.monotonic() + _TRUST_S
-        return self._current[1]
+        listed, tenure = self._pick(parse(ServedModels, response).data), self._lookout.seen
+        if tenure is None or not await tenure.continues(listed):
+            return Tenure(self._http, listed, self._look_timeout_s)
+        tenure.listed = listed  # another context changes no answer
+        return tenure
 
     def _pick(self, served: list[ServedModel]) -> ServedModel:
         wanted = self._settings.model
@@ -64,12 +69,15 @@ class VllmEngine:
             f"set SHIM_MODEL to one that it does ({names}), or start it with --served-model-name {wanted}",
         )
 
-    async def _open(self, listed: ServedModel) -> VllmModel:
-        minimum = self._settings.min_context
+    async def _open(self) -> VllmModel:
+        tenure = await self._lookout.current()
+        listed, minimum = tenure.listed, self._settings.min_context
+        self._lookout.distrust()  # if this fails and is then mended, the next request should see that at once
         context = require_context(
             listed.id, listed.max_model_len, minimum, f"start vLLM with --max-model-len {minimum}"
         )
         info = ModelInfo(listed.id, listed.root or listed.id, "vllm", context, self._settings.top_logprobs, exact=False)
-        model = VllmModel(self._http, info, self._doubt)
+        model = VllmModel(self._http, info, self._doubt, tenure)
         await model.probe()
+        self._current = model
         return model

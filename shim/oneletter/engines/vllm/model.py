@@ -6,8 +6,10 @@ import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from oneletter.budget import Budget, Share
 from oneletter.engines.engine import Chat, ModelInfo, Picture, Prompt, Reading, Thought
-from oneletter.engines.vllm.replies import Completion, Detokenized, Tokenized, failure, is_overflow, parse
+from oneletter.engines.vllm.replies import Completion, Detokenized, Tokenized, failure, is_busy, is_overflow, parse
+from oneletter.engines.vllm.tenure import Tenure
 from oneletter.errors import ContextOverflow, EngineError, EngineUnreachable, SetupError
 from oneletter.http import Http, Response
 from oneletter.letters.control import is_control
@@ -18,6 +20,7 @@ AFFINITY_HEADER = "X-Session-ID"
 _ID_CAPS = (256, 128)  # how many `logprob_token_ids` vLLM 0.35 and its predecessors take
 _PASSING_FAILURES = (429, 502, 503, 504)
 _THOUGHT_TIMEOUT_S = 86400  # a thought is bounded by its own deadline, which leaves the first answer standing
+_PICTURE_BYTES = 16 << 20  # on their way at once. Each call holds a few copies of its pictures.
 _BLACK_SQUARE = Picture(
     "image/png",
     base64.b64decode(
@@ -27,12 +30,14 @@ _BLACK_SQUARE = Picture(
 
 
 class VllmModel:
-    def __init__(self, http: Http, info: ModelInfo, on_doubt: Callable[[], None]) -> None:
+    def __init__(self, http: Http, info: ModelInfo, on_doubt: Callable[[], None], tenure: Tenure | None = None) -> None:
         """`on_doubt` is called when a failure suggests that vLLM has broken or restarted."""
         self._http = http
         self._on_doubt = on_doubt
         self._spelled: dict[int, str] = {}
+        self._pictures = Budget(_PICTURE_BYTES)
         self.info = info
+        self.tenure = tenure
 
     async def probe(self) -> None:
         """Find out what this server really does: it ignores fields that it does not know, whatever its version."""
@@ -43,8 +48,11 @@ class VllmModel:
             if response.status != 400:
                 break
         # Every id is a key of the reply if the field was honoured, though a reserved id may be masked.
-        if len(parse(Completion, response).logprobs(tokens)) > cap // 2:
+        reply = parse(Completion, response)
+        if len(reply.logprobs(tokens)) > cap // 2:
             self.info = replace(self.info, max_ids=cap, exact=True)
+        elif len(reply.candidates) > cap // 2:
+            raise SetupError("this vLLM masks all logprobs but the likeliest", "start it without --logprobs-mode")
         response = await self._post("/tokenize", self._chat(Chat(None, (_BLACK_SQUARE,))))
         if response.status in _PASSING_FAILURES:
             raise failure(response)
@@ -69,10 +77,12 @@ class VllmModel:
         reply = parse(Tokenized, self._within_context(await self._post("/tokenize", body)))
         if reply.token_strs is None or len(reply.token_strs) != len(reply.tokens):
             raise SetupError("this vLLM's /tokenize does not return token spellings", "upgrade it")
+        if self.tenure:
+            self.tenure.note_tokens(text, reply.tokens)
         return reply.tokens, reply.token_strs
 
     async def count(self, chat: Chat) -> int:
-        return len(parse(Tokenized, self._within_context(await self._post("/tokenize", self._chat(chat)))).tokens)
+        return len(parse(Tokenized, await self._post_chat("/tokenize", chat, {})).tokens)
 
     async def read(self, prompt: Prompt | Chat, tokens: Sequence[int]) -> Reading:
         body = self._one_token()
@@ -83,8 +93,9 @@ class VllmModel:
             body |= {"structured_outputs": {"choice": choices}, "guided_choice": choices}
         top = 0 if self.info.exact else self.info.max_ids
         if isinstance(prompt, Chat):
-            body |= self._chat(prompt) | {"logprobs": True, "top_logprobs": top}
-            reply = parse(Completion, self._within_context(await self._post("/v1/chat/completions", body)))
+            body |= {"logprobs": True, "top_logprobs": top}
+            reply = parse(Completion, await self._post_chat("/v1/chat/completions", prompt, body))
+            await self._vouch(reply, None)
         else:
             reply = await self._complete(prompt, body | {"logprobs": top})
         logprobs = reply.logprobs(tokens)
@@ -115,13 +126,23 @@ class VllmModel:
         body["prompt"] = tokens = prompt.shared + prompt.own
         key = (prompt.whole or prompt.shared) if prompt.sticky else tokens
         affinity = zlib.crc32(struct.pack(f"{len(key)}I", *key))
-        response = await self._post("/v1/completions", body, {AFFINITY_HEADER: f"{affinity:08x}"}, timeout_s)
-        reply = parse(Completion, self._within_context(response))
+        headers = {AFFINITY_HEADER: f"{affinity:08x}"}
+        reply = parse(Completion, self._within_context(await self._post("/v1/completions", body, headers, timeout_s)))
+        await self._vouch(reply, headers)
         if reply.usage.prompt_tokens != len(prompt):
             raise EngineError(f"the engine read {reply.usage.prompt_tokens} tokens of a prompt of {len(prompt)}")
         if reply.choices[0].finish_reason in ("abort", "error"):
             raise EngineError("the engine gave up on the request; its log has the cause")
         return reply
+
+    async def _post_chat(self, path: str, chat: Chat, body: Body) -> Response:
+        with Share(self._pictures) as share:
+            await share.grow(sum(len(part.data) for part in chat.user if isinstance(part, Picture)))
+            return self._within_context(await self._post(path, body | self._chat(chat)))
+
+    async def _vouch(self, reply: Completion, headers: dict[str, str] | None) -> None:
+        if self.tenure:
+            await self.tenure.vouch(reply.system_fingerprint, headers)
 
     async def _spell(self, token: int) -> str:
         if token not in self._spelled:
@@ -144,7 +165,7 @@ class VllmModel:
         except EngineUnreachable:
             self._on_doubt()
             raise
-        if response.status == 404 or response.status >= 500:
+        if response.status == 404 or (response.status >= 500 and not is_busy(response)):
             self._on_doubt()
         return response
 

@@ -1,7 +1,7 @@
 """The parts of vLLM's replies that we rely on, and what its failures mean for our caller."""
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -14,6 +14,9 @@ M = TypeVar("M", bound=BaseModel)
 _MASKED = -9999.0  # how vLLM writes a logprob of minus infinity
 _OVERFLOW_PARAMETERS = ("input_tokens", "input_text", "max_tokens")
 _OVERFLOW_PHRASES = ("maximum context length", "maximum model length", "max_model_len", "must be at least 1, got")
+_BUSY_PHRASES = (b"currently busy", b"token backlog limit")  # a faulted engine is a 503 too
+
+TokenCount = Annotated[int, Field(ge=0, lt=1 << 31)]
 
 
 class _Strict(BaseModel):
@@ -31,7 +34,7 @@ class ServedModels(_Strict):
 
 
 class Tokenized(_Strict):
-    tokens: list[int]
+    tokens: list[TokenCount]
     token_strs: list[str] | None = None
 
 
@@ -40,12 +43,12 @@ class Detokenized(_Strict):
 
 
 class _Details(_Strict):
-    cached_tokens: int | None = None
+    cached_tokens: TokenCount | None = None
 
 
 class _TokenCounts(_Strict):
-    prompt_tokens: int
-    completion_tokens: int = 1
+    prompt_tokens: TokenCount
+    completion_tokens: TokenCount = 1
     prompt_tokens_details: _Details | None = None
 
 
@@ -72,26 +75,34 @@ class _Generated(_Strict):
 class Completion(_Strict):
     choices: list[_Generated] = Field(min_length=1, max_length=1)
     usage: _TokenCounts
+    system_fingerprint: str | None = None
 
     @property
     def cost(self) -> Cost:
         details = self.usage.prompt_tokens_details
-        return Cost(self.usage.prompt_tokens, details.cached_tokens if details else None, self.usage.completion_tokens)
+        cached = details.cached_tokens if details else None
+        if (cached or 0) > self.usage.prompt_tokens:
+            raise EngineError("the engine says that it found more tokens cached than the prompt has")
+        return Cost(self.usage.prompt_tokens, cached, self.usage.completion_tokens)
+
+    @property
+    def candidates(self) -> dict[str, float]:
+        """For the first position of the reply."""
+        found = self.choices[0].logprobs or _Logprobs()
+        if found.content:
+            return {each.token: each.logprob for each in found.content[0].top_logprobs}
+        return found.top_logprobs[0] if found.top_logprobs else {}
 
     def logprobs(self, tokens: Sequence[int]) -> list[float]:
         """The logprobs of those of `tokens` that came back with a real one."""
-        found = self.choices[0].logprobs or _Logprobs()
-        if found.content:
-            by_id = {each.token: each.logprob for each in found.content[0].top_logprobs}
-        else:
-            by_id = found.top_logprobs[0] if found.top_logprobs else {}
+        by_id = self.candidates
         values = (by_id.get(f"token_id:{token}", _MASKED) for token in tokens)
         return [value for value in values if value > _MASKED]
 
 
 def is_overflow(response: Response) -> bool:
     if response.status != 400:
-        return response.status == 413
+        return False
     body = response.json()
     error = body.get("error", body) if isinstance(body, dict) else None
     if not isinstance(error, dict):
@@ -100,12 +111,22 @@ def is_overflow(response: Response) -> bool:
     return error.get("param") in _OVERFLOW_PARAMETERS or any(phrase in message for phrase in _OVERFLOW_PHRASES)
 
 
+def is_busy(response: Response) -> bool:
+    """A full queue, under --max-num-queued-reqs or --max-num-queued-tokens."""
+    return response.status == 503 and any(phrase in response.body for phrase in _BUSY_PHRASES)
+
+
 def failure(response: Response) -> OneletterError:
     """vLLM's own message is left out, since it can quote the prompt."""
+    if is_busy(response):
+        wait = response.retry_after() or "1"
+        return EngineRefused(429, "the engine (vLLM) has a full queue", "try again shortly", retry_after=wait)
+    if response.status == 413:  # vLLM itself has no limit on a body
+        return EngineError("a proxy before the engine refused the request as too large", "raise its limit on a body")
     if response.status in (401, 403, 429):
         fix = "try again later" if response.status == 429 else "check SHIM_VLLM_API_KEY; your own key is not at fault"
         cause = f"the engine (vLLM) refused the request with {response.status}"
-        return EngineRefused(response.status, cause, fix, retry_after=response.headers.get("Retry-After"))
+        return EngineRefused(response.status, cause, fix, retry_after=response.retry_after())
     return EngineError(f"the engine (vLLM) answered {response.status}; its log has the cause")
 
 

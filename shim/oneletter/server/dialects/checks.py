@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from oneletter.errors import InvalidRequest
 from oneletter.server.dialects.evaluation import Check, Checked, EvaluateRequest
+from oneletter.unicode import normalize
 
 MAX_PASSAGES = 500  # each is a search through all the evidence
 
@@ -21,7 +22,8 @@ _QUOTATION = re.compile(
 )
 _OMISSION = re.compile(r"\[[^\[\]]*\]|\. ?\. ?\.|…")
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # scripts that put no space between words
-_WORD = re.compile(rf"[{_UNSPACED}]|(?:[^\W_{_UNSPACED}]|[\u0300-\u036f\u0900-\u0963]|(?<=\w)['’](?=t\b))+")
+_WORD = re.compile(rf"[{_UNSPACED}]|(?:[^\W_{_UNSPACED}]|[\u0300-\u036f\u0900-\u0963]|(?<=\w)['’](?=t\b))++")
+_PIECE = re.compile(r".{1,4000}\S{0,4000}", re.DOTALL)  # it ends between words, unless one is absurdly long
 
 _URL = re.compile(r"https?://[^\s<>\"`\[\]]*[^\s<>\"`\[\]().,;:!?'’”*]")
 _BRACKETED = re.compile(r"\[([^\[\]\n]{1,200})\](?!\()|【([^【】\n]{1,200})】")
@@ -94,9 +96,13 @@ def _prose(answer: str) -> list[str]:
 
 
 def _words(text: str) -> str:
-    """Text without its case, spacing and punctuation, each word between spaces."""
-    words = _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
-    return f" {' '.join(words)} ".replace("’", "'") if words else ""
+    """Text without its case, spacing and punctuation, each word between spaces.
+
+    In pieces: each call holds the GIL until it returns, and one character can normalise to eighteen.
+    """
+    pieces = (_WORD.findall(normalize("NFKC", piece[0]).casefold()) for piece in _PIECE.finditer(text))
+    words = " ".join(" ".join(found) for found in pieces if found)
+    return f" {words} ".replace("’", "'") if words else ""
 
 
 def _quotations(prose: list[str], sources: dict[str, str]) -> Checked:

@@ -1,6 +1,6 @@
 """The other ways to ask. Each is translated to the one request model, and its reply back."""
 
-import asyncio
+from functools import partial
 
 from starlette.responses import Response
 from starlette.routing import Route
@@ -43,7 +43,8 @@ async def evaluate(call: Call) -> Response:
     if asked.x_options.layout is None and call.service.settings.layout != "state-first":
         # In the other layout, each rubric would read the whole state again.
         asked = asked.model_copy(update={"x_options": asked.x_options.model_copy(update={"layout": "state-first"})})
-    checks = await asyncio.to_thread(run_checks, asked)
+    size = len(asked.answer) + sum(map(len, asked.sources.values()))
+    checks = await call.service.capacity.compute(size, partial(run_checks, asked))
     request = asked.translate()
     with located(asked.locate):
         reply = await call.decide(request) if request else None
