@@ -112,13 +112,13 @@ def measure(oneletter, url):
 
 def deploy(oneletter, world, vllm):
     assert "docker run" in oneletter("up h100 --dry-run") and "services:" in oneletter("up spark --compose")
-    oneletter(f"up gpu --model some/model --prepare {shlex.join(world.ports)}")
+    oneletter(f"up gpu --model some/model --set weights.rename=true --prepare {shlex.join(world.ports)}")
     assert "model.safetensors.index.json" in world.hub.sent
     oneletter("down")
     doctor = subprocess.run([oneletter.program, "doctor", "--vllm", vllm, "--json"], capture_output=True)
     oneletter.used.add("doctor")
     assert "ok" in {finding["status"] for finding in json.loads(doctor.stdout)["findings"]}
-    assert "missing" in oneletter("overlay verify current .", status=2)
+    assert "missing" in oneletter("overlay verify current .", status=1)
 
     names = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "one", "two"]
     tokenizer = Tokenizer(models.WordLevel({name: number for number, name in enumerate(names)}, unk_token="?"))
