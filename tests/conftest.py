@@ -15,6 +15,13 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.fixture(autouse=True)
+def no_encoder_download(request, monkeypatch):
+    """`calibrate` then goes on as it does offline. tests/support/tiny_encoder.py makes one that needs no download."""
+    if not request.node.get_closest_marker("model"):
+        monkeypatch.setattr("oneletter.decide.gates.encoder.download", lambda *_: None)
+
+
 @pytest.fixture
 def shim_url(shim):  # noqa: F811
     return str(shim.base_url).rstrip("/")

@@ -21,7 +21,7 @@ from benchmarks.calibration.recorded import RECORDED
 from benchmarks.calibration.sets import NAMES, example, rows_of
 from oneletter.calibrate.journal import open_reads
 from oneletter.calibrate.reading import Allowance, identify, missing, queries, read_all
-from oneletter.decide.gates.profile import LADDER
+from oneletter.decide.gates.ladder import LADDER
 from oneletter.decide.remote import Remote
 from oneletter.letters.answers import top_outcome
 from oneletter.progress import Progress
@@ -101,7 +101,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path(), help="for files that hold the rows' text or hashes")
     parser.add_argument("--rows", type=int)
     parser.add_argument("--skip", type=int, default=0, help="the rows that calibration saw")
-    parser.add_argument("--step", choices=LADDER, default="read")
+    parser.add_argument("--step", choices=LADDER[1:], default="read")
     parser.add_argument("--endpoint", default="http://127.0.0.1:8009")
     given = parser.parse_args()
     items, reads = rows_of(given.set, given.data), given.folder / f"{given.set}.reads.jsonl"

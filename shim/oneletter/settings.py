@@ -24,6 +24,10 @@ class Settings(BaseSettings):
     )
     backends: Path | None = Field(default=None, description="A file that maps model names to back ends.")
     profile: Path | None = Field(default=None, description="A profile from `calibrate` or `temperatures`.")
+    no_model: bool = Field(
+        default=False, description="Answer from the profile's encoder alone, with no language model."
+    )
+    encoder: str | None = Field(default=None, description="Where the profile's encoder is now: a folder or a Hub name.")
     record: Path | None = Field(default=None, description="Append every request and reply to this decision log.")
 
     host: str = Field(default="127.0.0.1", description="The address to listen on.")

@@ -6,7 +6,7 @@ import re
 
 from oneletter.errors import ContextOverflow, EngineUnreachable
 from oneletter.letters.answers import build_answer, softmax
-from oneletter.wire.reply import Card, Extras, Limits, Reply, Usage
+from oneletter.wire.reply import Card, Extras, InspectedQuestion, Inspection, Limits, Reply, Usage
 from oneletter.wire.request import Choice, Noul
 
 TEAM = Choice(instructions="Which team?", criteria=dict.fromkeys(["billing", "cards", "loans", "fraud"]))
@@ -86,7 +86,11 @@ class Clerk:
         return build_answer(question, softmax(logits), Extras(x_label_mass=0.5, x_reason=ended))
 
     async def inspect(self, request):
-        return "inspected"
+        tokens = TOKENS[step_of(request.x_options)]
+        questions = dict.fromkeys(request.questions, InspectedQuestion(tokens=tokens + 50, fits=True, prefix_tokens=50))
+        return Inspection(
+            model=self.card.model, fits=True, state_tokens=0, input_tokens=tokens + 50, questions=questions
+        )
 
     async def aclose(self):
         self.closed = True

@@ -85,6 +85,16 @@ def test_questions_on_one_state_share_its_cost(calibrate):
     assert 100 < found["red"]["tokens_before"] < 150
 
 
+def test_a_price_is_the_same_cold_and_warm(calibrate, tmp_path):
+    prices = []
+    for _ in ("cold", "warm"):
+        found = calibrate(tickets(12), QUESTIONS, "--max-error", "0.1", "--steps", "options-first,read")["team"]
+        prices.append((found["tokens_before"], found["tokens_after"]))
+        (tmp_path / "rows.reads.jsonl").unlink()
+    assert prices[0] == prices[1]
+    assert prices[0][0] > prices[0][1] > 0
+
+
 def test_a_reread_does_not_look_cheap_for_finding_the_state_in_the_cache(calibrate):
     filler = " ".join(random.Random(0).choices(["so", "and", "well"], k=300))
     rows = [row | {"text": f"{row['text']} {filler}"} for row in tickets(12)]

@@ -2,8 +2,9 @@ import pytest
 
 from oneletter.decide.gates.correction import Correction
 from oneletter.decide.gates.gated import Gated
+from oneletter.decide.gates.ladder import ReadStage
 from oneletter.decide.gates.own import OwnGates
-from oneletter.decide.gates.profile import Calibrated, Certificate, Profile, Stage, question_digest
+from oneletter.decide.gates.profile import Calibrated, Certificate, Profile, question_digest
 from oneletter.errors import SetupError
 from oneletter.letters.answers import choice_confidence
 from oneletter.wire.reply import Bound
@@ -17,8 +18,8 @@ PLAIN = Options(raw=True, layout="state-first")
 THINK = Options(raw=True, layout="state-first", reason=Reason(max_tokens=64, deadline_s=5.0))
 FIX = Correction(temperature=2, bias=(-2, 0, 0, 0))
 LADDER = (
-    Stage(step="options-first", options=QUICK, correction=FIX, stop=0.8),
-    Stage(step="read", options=PLAIN, correction=FIX),
+    ReadStage(step="options-first", options=QUICK, correction=FIX, stop=0.8),
+    ReadStage(step="read", options=PLAIN, correction=FIX),
 )
 
 
@@ -51,7 +52,7 @@ async def test_without_a_profile_everything_passes_straight_through():
     assert await gated.decide(request) == await Clerk().decide(request)
     assert clerk.requests[0] is request
     assert await gated.describe() is clerk.card
-    assert await gated.inspect(request) == "inspected"
+    assert await gated.inspect(request) == await clerk.inspect(request)
     await gated.aclose()
     assert clerk.closed
 
@@ -126,16 +127,16 @@ async def test_what_leaves_the_policy_is_not_certified(fields, certified):
 
 
 async def test_forbidding_a_step_of_the_policy_is_obeyed():
-    clerk, stages = Clerk(), (Stage(step="read", options=PLAIN, stop=1), Stage(step="reason", options=THINK))
+    clerk, stages = Clerk(), (ReadStage(step="read", options=PLAIN, stop=1), ReadStage(step="reason", options=THINK))
     reply = await Gated(clerk, profile(policy(stages=stages))).decide(ask(x_options=Options(reason=False)))
     assert reply.answers["q"].x_certified is False
     assert [step_of(request.x_options) for request in clerk.requests] == ["read"]
 
 
 async def test_out_of_time_the_earlier_answer_stands_and_never_acts():
-    first = Stage(step="read", options=PLAIN, correction=FIX, stop=1)
+    first = ReadStage(step="read", options=PLAIN, correction=FIX, stop=1)
     alone = await Gated(Clerk(), profile(policy(stages=[first]))).decide(ask())
-    both = profile(policy(stages=(first, Stage(step="reason", options=THINK))))
+    both = profile(policy(stages=(first, ReadStage(step="reason", options=THINK))))
     late = (await Gated(Clerk(late=lambda _: True), both).decide(ask())).answers["q"]
     assert alone.answers["q"].x_gate == "act"
     assert late.probabilities == alone.answers["q"].probabilities
@@ -199,7 +200,7 @@ async def test_a_model_swapped_while_serving_is_refused():
     ],
 )
 async def test_a_joint_model_is_certified_only_for_the_same_questions(questions, certified):
-    clerk, stages = Clerk(joint=True, read="relayed"), [Stage(step="read", options=Options(raw=True))]
+    clerk, stages = Clerk(joint=True, read="relayed"), [ReadStage(step="read", options=Options(raw=True))]
     joint = profile(policy(TEAM, stages), policy(URGENT, stages), joint=True)
     reply = await Gated(clerk, joint).decide(ask(questions=questions))
     assert {answer.x_certified for answer in reply.answers.values()} == {certified}

@@ -19,6 +19,10 @@ async def test_a_version_1_profile_still_knows_its_questions():
     assert [answer.x_certified for answer in reply.answers.values()] == [True, True]
 
 
+def test_a_version_1_profile_keeps_the_hash_that_journals_hold():
+    assert load_profile(SAMPLE).hash == "c1102f4db8f80743"
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_profile_survives_saving_and_an_editor(tmp_path, encoding):
     profile, path = load_profile(SAMPLE).model_copy(update={"model": "odd [\n1 ] é"}), tmp_path / "profile"
@@ -35,7 +39,7 @@ def stage(data):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda data: data.update(version=2, novelty=1), "upgrade oneletter"),
+        (lambda data: data.update(version=3, novelty=1), "upgrade oneletter"),
         (lambda data: data.pop("format"), "not a profile"),
         (lambda data: data.update(temperatures={"choice": 0}), "temperatures.choice"),
         (lambda data: stage(data)["correction"].update(bias=[1]), "one entry for each outcome"),

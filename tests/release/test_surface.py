@@ -11,7 +11,7 @@ RELEASED = json.loads((ROOT / "tests/samples/release/surface.json").read_text())
 NOW = surface()
 
 # Defaults that have moved on purpose. Each old value is still accepted, and means what it did.
-NEW_DEFAULTS = {"SHIM_BULK_READS": None}
+NEW_DEFAULTS = {"calibrate --steps": "encoder,options-first,read,reread", "SHIM_BULK_READS": None}
 
 
 def changed(part):

@@ -8,15 +8,13 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import bdtr, betaincinv
 
 from oneletter.calibrate.fitting import Ints
 from oneletter.decide.gates.correction import Floats
+from oneletter.decide.gates.ladder import Flags
 from oneletter.decide.gates.profile import Certificate
 from oneletter.wire.reply import Bound
-
-Flags = NDArray[np.bool_]
 
 CONFIDENCE = 0.95
 _THRESHOLDS = 40

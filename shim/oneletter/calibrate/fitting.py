@@ -12,7 +12,7 @@ Ints = NDArray[np.int64]
 
 FOLDS = 5
 PENALTIES = (1000.0, 300.0, 100.0, 30.0, 10.0, 3.0, 1.0)
-_MIN_ROWS = 2 * FOLDS
+MIN_ROWS = 2 * FOLDS
 _BIAS_PENALTY = 0.1  # a prior of about ±3 logits: it only keeps an outcome with no rows finite
 _MAX_LOG_TEMPERATURE = 6.0
 _DIGITS = 5
@@ -38,10 +38,17 @@ def clearly_lower(losses: Floats, than: Floats) -> bool:
     return bool(gains.mean() > gains.std(ddof=1) / np.sqrt(len(gains)))
 
 
+def folds_of(labels: Ints) -> Ints:
+    """Each row's fold, with every label spread evenly over them."""
+    folds = np.empty(len(labels), dtype=np.int64)
+    folds[np.argsort(labels, kind="stable")] = np.arange(len(labels)) % FOLDS
+    return folds
+
+
 def fit_correction(probabilities: Floats, labels: Ints, richest: Kind = "matrix") -> Fit:
     """The simplest correction that no richer one clearly beats on rows that it was not fitted to."""
     best = Fit(Correction(), probabilities, log_losses(probabilities, labels))
-    if len(labels) < _MIN_ROWS or probabilities.shape[1] < 2 or richest == "none":
+    if len(labels) < MIN_ROWS or probabilities.shape[1] < 2 or richest == "none":
         return best
     folds = _Folds(probabilities, labels)
     candidates = [folds.fit("temperature")]
@@ -70,13 +77,12 @@ class _Folds:
     """One model for each fold and a last one for all rows, solved together as a single problem."""
 
     def __init__(self, probabilities: Floats, labels: Ints) -> None:
-        rows, outcomes = probabilities.shape
+        outcomes = probabilities.shape[1]
         self._labels = labels
         self._truth = np.eye(outcomes)[labels]
         self._x = centred(probabilities)
         self._mean = self._x.mean(axis=0)
-        self._fold = np.empty(rows, dtype=np.int64)
-        self._fold[np.argsort(labels, kind="stable")] = np.arange(rows) % FOLDS
+        self._fold = folds_of(labels)
         self._trains = (self._fold != np.arange(FOLDS + 1)[:, None]).astype(np.float64)[:, :, None]
 
     def fit(self, kind: Kind, penalty: float | None = None) -> Fit:

@@ -2,22 +2,30 @@
 
 import asyncio
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from oneletter.calibrate.examples import Sample
+from oneletter.calibrate.heads import Embedded, own_words
 from oneletter.calibrate.journal import ReadsFile, Source, open_reads
+from oneletter.calibrate.prices import affordable, quote
 from oneletter.calibrate.procedure import Evidence, Goal, Outcome, calibrate
 from oneletter.calibrate.reading import Allowance, Query, identify, missing, queries, read_all, recall
 from oneletter.decide.decider import Decider
-from oneletter.decide.gates.profile import Calibrated, Profile, Stage, question_digest
+from oneletter.decide.gates.embedder import embed_all
+from oneletter.decide.gates.encoder import DEFAULT_ENCODER, MAX_CHARACTERS, Encoder, EncoderPin
+from oneletter.decide.gates.profile import Calibrated, Profile, question_digest
 from oneletter.decide.retrying import RETRY_FOR_S, Retrying
-from oneletter.errors import EngineError, SetupError, UsageError, printable
+from oneletter.errors import EngineError, EngineUnreachable, SetupError, UsageError, printable
 from oneletter.progress import SILENT, Progress
-from oneletter.wire.reply import Step
+from oneletter.wire.reply import ReadStep
 from oneletter.wire.request import Question
 
 _NAMED = 5
+
+Asked = dict[str, dict[ReadStep, Query]]
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,13 @@ class Result:
 
 
 @dataclass(frozen=True)
+class Embeddings:
+    pin: EncoderPin
+    questions: Mapping[str, Embedded]
+    """In the order of each question's examples."""
+
+
+@dataclass(frozen=True)
 class Calibration:
     questions: Mapping[str, Question]
     samples: Mapping[str, Sample]
@@ -53,62 +68,130 @@ class Calibration:
                 raise UsageError(f"the questions {twin!r} and {name!r} are the same but for their ids", "drop one")
 
     async def run(self, decider: Decider, goal: Goal, progress: Progress, earlier: Profile | None = None) -> Result:
-        await self.read(Retrying(decider, self.retry_for_s, progress, resumes=True), progress)
-        return await asyncio.to_thread(self.fit, goal, earlier)
+        """With the encoder as the only step, `decider` is never called and there is no reads file."""
+        encoder = await self._encoder(progress)
+        if self.effort.needs_model:
+            retrying = Retrying(decider, self.retry_for_s, progress, resumes=True)
+            await self.read(retrying, progress, goal.budget, encoder=encoder is not None)
+        embeddings = await self.embed(encoder, progress) if encoder else None
+        return await asyncio.to_thread(self.fit, goal, earlier, embeddings)
 
-    async def read(self, decider: Decider, progress: Progress = SILENT) -> None:
+    async def embed(self, encoder: Encoder, progress: Progress = SILENT) -> Embeddings:
+        """Each state once, however many questions it has a label for."""
+        states = {each.key: each.state for sample in self.samples.values() for each in sample.examples}
+        vectors = dict(zip(states, await embed_all(encoder, list(states.values()), progress), strict=True))
+        questions = {}
+        for name, question in self.questions.items():
+            words = own_words(question)
+            names = await embed_all(encoder, list(words.values()), SILENT)
+            rows = np.array([vectors[each.key] for each in self.samples[name].examples])
+            questions[name] = Embedded(rows, names, np.array(list(words), dtype=np.int64))
+        return Embeddings(encoder.pin, questions)
+
+    async def read(
+        self, decider: Decider, progress: Progress = SILENT, budget: float | None = None, *, encoder: bool = False
+    ) -> None:
         """Make the reads that the file lacks. If it lacks none, the server need not be there."""
         examples = {name: sample.examples for name, sample in self.samples.items()}
         with open_reads(self.reads) as journal:
             try:
                 source = await identify(decider, self.model)
-            except (EngineError, SetupError):
-                known = journal.source
-                if not known or self.model not in (None, known.model) or missing(examples, self._asked(known), journal):
-                    raise
-                progress.say(f"The server is not answering; {self.reads} holds every read that is needed.")
-                return
+            except (EngineError, SetupError) as error:
+                known = journal.source and self.model in (None, journal.source.model)
+                if known and not missing(examples, self._asked(journal, budget, encoder), journal):
+                    progress.say(f"The server is not answering; {self.reads} holds every read that is needed.")
+                    return
+                if encoder and isinstance(error, EngineUnreachable):
+                    error.fix = f"{error.fix or 'start it'}, or do without a model: --steps encoder"
+                raise
             journal.switch(source)
-            work = missing(examples, self._asked(source), journal, too_long=True)
+            if not source.relayed:
+                await self._price(decider, source, journal)
+            work = missing(examples, self._asked(journal, budget, encoder), journal, too_long=True)
             await read_all(decider, work, journal, self.concurrency, progress)
 
-    def fit(self, goal: Goal, earlier: Profile | None = None) -> Result:
-        """Calibrate from the reads file alone. An earlier profile for the same model hands on its temperatures."""
-        with open_reads(self.reads) as journal:
-            source = journal.source
-            assert source is not None
-            asked = self._asked(source)
-            findings = [self._finding(name, asked, journal, goal) for name in asked]
+    def fit(self, goal: Goal, earlier: Profile | None = None, embeddings: Embeddings | None = None) -> Result:
+        """Calibrate with no model. An earlier profile for the same model hands on its temperatures."""
+        if self.effort.needs_model:
+            with open_reads(self.reads) as journal:
+                source, asked = journal.source, self._asked(journal, goal.budget, embeddings is not None)
+                findings = [self._finding(name, asked[name], journal, embeddings, goal) for name in asked]
+        else:
+            assert embeddings is not None
+            findings = [self._finding(name, {}, None, embeddings, goal) for name in self.questions]
+            source = Source(model=embeddings.pin.name, fingerprint=embeddings.pin.fingerprint)
+            if earlier and earlier.temperatures:
+                source = Source(model=earlier.model, fingerprint=earlier.fingerprint)
+        assert source is not None
+        policies = tuple(finding.calibrated for finding in findings)
+        encoded = any(policy.stages[0].step == "encoder" for policy in policies)
         profile = Profile(
             model=source.model,
             fingerprint=source.fingerprint,
-            joint=source.joint,
+            joint=source.joint and any(policy.reads for policy in policies),
+            encoder=embeddings.pin if embeddings and encoded else None,
             temperatures=earlier.temperatures if earlier and earlier.fingerprint == source.fingerprint else {},
-            questions=tuple(finding.calibrated for finding in findings),
+            questions=policies,
         )
         return Result(profile, goal, findings)
 
-    def _asked(self, source: Source) -> dict[str, dict[Step, Query]]:
-        return {name: queries(name, self.questions, self.effort, source) for name in self.questions}
+    async def _encoder(self, progress: Progress) -> Encoder | None:
+        if "encoder" not in self.effort.steps:
+            return None
+        try:
+            return await asyncio.to_thread(Encoder.load, self.effort.encoder)
+        except SetupError as error:
+            if not self.effort.needs_model or self.effort.encoder != DEFAULT_ENCODER:
+                raise
+            progress.say(f"Going on without the encoder step: {error.message}.")
+            return None
 
-    def _finding(self, name: str, every: Mapping[str, Mapping[Step, Query]], journal: ReadsFile, goal: Goal) -> Lesson:
-        question, sample, asked = self.questions[name], self.samples[name], every[name]
-        sharing = [steps["read"] for steps in every.values() if "read" in steps]
-        evidence, too_long = recall(question, sample.examples, asked, journal, sharing)
+    async def _price(self, decider: Decider, source: Source, journal: ReadsFile) -> None:
+        for name, sample in self.samples.items():
+            states = [example.state for example in sample.examples]
+            steps = {"read": self._plain(name, source)} | queries(name, self.questions, self.effort, source)
+            for query in steps.values():
+                await quote(decider, query, states, len(self.questions), journal)
+
+    def _plain(self, name: str, source: Source) -> Query:
+        """The read in whose price costs are counted."""
+        return queries(name, self.questions, Allowance(["read"]), source)["read"]
+
+    def _asked(self, journal: ReadsFile, budget: float | None, encoder: bool) -> Asked:
+        source = journal.source
+        assert source is not None
+        every = {name: queries(name, self.questions, self.effort, source) for name in self.questions}
+        return {
+            name: affordable(steps, self._plain(name, source), journal, budget, encoder=encoder)
+            for name, steps in every.items()
+        }
+
+    def _finding(
+        self,
+        name: str,
+        asked: Mapping[ReadStep, Query],
+        journal: ReadsFile | None,
+        embeddings: Embeddings | None,
+        goal: Goal,
+    ) -> Lesson:
+        question, sample = self.questions[name], self.samples[name]
+        embedded = embeddings.questions[name] if embeddings else None
+        evidence, too_long = recall(question, sample.examples, asked, journal, embedded)
+        notes = _notes(sample, evidence, [example.where for example in too_long])
+        if journal and journal.source:
+            evidence = replace(evidence, plain_read=journal.price(self._plain(name, journal.source).key))
+            if spared := [step for step in self.effort.options(question, journal.source) if step not in asked]:
+                notes.append(f"Not read, as too dear for the budget: {', '.join(spared)}.")
         outcome = calibrate(evidence, goal)
-        stages = tuple(
-            Stage(step=step, options=asked[step].options, correction=outcome.learned.fits[step].correction, stop=stop)
-            for step, stop in outcome.learned.policy
-        )
         calibrated = Calibrated(
             id=name,
             digest=question_digest(question),
             outcomes=question.outcomes,
             confirm=(1 + 1 / len(question.outcomes)) / 2,  # halfway from a blind guess to certainty
             certificate=outcome.certificate,
-            stages=stages,
+            stages=outcome.learned.stages,
         )
-        return Lesson(calibrated, outcome, _notes(sample, evidence, [example.where for example in too_long]))
+        return Lesson(calibrated, outcome, notes)
 
 
 def _some(names: list[str]) -> str:
@@ -119,12 +202,15 @@ def _some(names: list[str]) -> str:
 def _notes(sample: Sample, evidence: Evidence, too_long: list[str]) -> list[str]:
     seen, picked = set(evidence.labels.tolist()), int((~evidence.fair).sum())
     unseen = [outcome for index, outcome in enumerate(evidence.outcomes) if index not in seen]
-    late = sum(int(reads.late.sum()) for reads in evidence.steps.values())
+    embedded, thoughts = evidence.embedded, evidence.steps.get("reason")
+    late = int(thoughts.late.sum()) - (len(too_long) if embedded else 0) if thoughts else 0
+    unembedded = int((~embedded.vectors.any(axis=1)).sum()) if embedded else 0
     notes = {
         f"Repeated rows, each counted once: {sample.duplicates}. The bound is on distinct texts.": sample.duplicates,
         f"Repeats with another label, where the first label stands: {_some(sample.conflicts)}.": sample.conflicts,
         f"Rows picked for review, which fed the correction and not the certificate: {picked}.": picked,
-        f"Left out as too long for the model: {_some(too_long)}.": too_long,
+        f"{'Too long' if embedded else 'Left out as too long'} for the model: {_some(too_long)}.": too_long,
+        f"Rows past the encoder's {MAX_CHARACTERS:,} characters, which it never answers: {unembedded}.": unembedded,
         f"No row is labelled {_some(unseen)}; a correction learns to avoid what it never sees.": unseen,
         f"Rows on which reasoning ran out of time: {late}.": late,
     }

@@ -1,7 +1,7 @@
 """The reads file: each row's raw label logprobs, kept so that a run resumes and another bound needs no model.
 
 It is JSON Lines: a header, then a `Source` line for a model and the `Read` lines that it gave. A row appears only as a
-hash of its state.
+hash of its state. The read of the row "any" has no logprobs, and holds a step's price.
 """
 
 import json
@@ -21,6 +21,7 @@ FORMAT = "oneletter-reads"
 VERSION = 1
 
 Key = tuple[str, str]
+_ANY_ROW = "any"
 
 
 class Source(BaseModel, frozen=True):
@@ -41,6 +42,7 @@ class Read(BaseModel, frozen=True):
     tokens: float = Field(default=0, description="Those that the engine computed, or generated as a thought.")
     cached: float = 0
     reads: float = 1
+    thought: float | None = Field(default=None, description="Those of `tokens` that were generated as a thought.")
     late: bool = False
 
 
@@ -62,6 +64,14 @@ class ReadsFile:
     def answered(self, key: Key) -> bool:
         """A refusal as too long is no answer: the server's context may have been raised since."""
         return key in self.reads and self.reads[key].logprobs is not None
+
+    def price(self, asked: str) -> float | None:
+        found = self.reads.get((_ANY_ROW, asked))
+        return found.tokens if found else None
+
+    def set_price(self, asked: str, tokens: float) -> None:
+        if tokens != self.price(asked):
+            self.add(Read(row=_ANY_ROW, asked=asked, logprobs=[], tokens=tokens))
 
     def switch(self, source: Source) -> None:
         if source != self.source:

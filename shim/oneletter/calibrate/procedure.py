@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from oneletter.calibrate.certificate import Flags, certify, errors_allowed, plan_thresholds, rows_needed
-from oneletter.calibrate.fitting import Fit, Ints, fit_correction
+from oneletter.calibrate.certificate import certify, errors_allowed, plan_thresholds, rows_needed
+from oneletter.calibrate.fitting import MIN_ROWS, Fit, Ints, fit_correction
+from oneletter.calibrate.heads import Embedded, fit_blend, fit_encoder
 from oneletter.calibrate.policy import Answers, Forecast, Policy, Reads, cheapest, forecast_policies, replay
 from oneletter.decide.gates.correction import Floats
+from oneletter.decide.gates.ladder import EncoderStage, Flags, Hunch, ReadStage, Stage
 from oneletter.decide.gates.profile import Certificate
-from oneletter.wire.reply import Step
+from oneletter.wire.reply import ReadStep, Step
+from oneletter.wire.request import Options
 
 
 @dataclass(frozen=True)
@@ -33,38 +36,58 @@ class Evidence:
     labels: Ints
     fair: Flags
     """False for a row that was picked for being unsure."""
-    steps: Mapping[Step, Reads]
+    steps: Mapping[ReadStep, Reads]
+    embedded: Embedded | None = None
+    options: Mapping[ReadStep, Options] = field(default_factory=dict)
+    """What each step was read with."""
+    plain_read: float | None = None
+    """Its price in tokens, where it is known without that step's reads."""
 
     def __getitem__(self, rows: Flags | Ints) -> "Evidence":
         steps = {step: reads[rows] for step, reads in self.steps.items()}
-        return Evidence(self.outcomes, self.labels[rows], self.fair[rows], steps)
+        embedded = self.embedded[rows] if self.embedded else None
+        return replace(self, labels=self.labels[rows], fair=self.fair[rows], steps=steps, embedded=embedded)
 
     def answers(self, reads: Reads) -> Answers:
         return Answers.of(reads, self.labels, self.outcomes)
 
-    @property
-    def baseline(self) -> Step:
-        return "read" if "read" in self.steps else next(iter(self.steps))
+    def guesses(self, hunch: Hunch) -> Answers:
+        free = np.zeros(len(self.labels))
+        return replace(self.answers(Reads(hunch.probabilities, free, free, free > 0)), unfamiliar=hunch.unfamiliar)
 
-    def uncorrected(self) -> Answers:
-        return self.answers(self.steps[self.baseline])
+    @property
+    def baseline(self) -> ReadStep | None:
+        return "read" if "read" in self.steps else next(iter(self.steps), None)
+
+    def uncorrected(self) -> Answers | None:
+        return self.answers(self.steps[self.baseline]) if self.baseline else None
 
 
 @dataclass(frozen=True)
 class Learned:
-    """The corrections and the policy, with how they did in cross-validation."""
+    """The stages of the policy, with how they did in cross-validation."""
 
     fits: Mapping[Step, Fit]
-    policy: Policy
+    stages: tuple[Stage, ...]
     estimates: list[Forecast]
     answers: Answers
     rows: int
 
+    @property
+    def policy(self) -> Policy:
+        return tuple((stage.step, stage.stop) for stage in self.stages)
+
     def answer(self, evidence: Evidence) -> Answers:
-        steps = {}
-        for step, _ in self.policy:
-            reads = evidence.steps[step]
-            steps[step] = evidence.answers(reads.giving(_correct(self.fits[step], reads)))
+        steps: dict[Step, Answers] = {}
+        hunch = None
+        for stage in self.stages:
+            if isinstance(stage, EncoderStage):
+                assert evidence.embedded is not None
+                hunch = stage.judge(evidence.embedded.vectors)
+                steps[stage.step] = evidence.guesses(hunch)
+            else:
+                reads = evidence.steps[stage.step]
+                steps[stage.step] = evidence.answers(_unless_late(reads, stage.judge(reads.probabilities, hunch)))
         return replay(self.policy, steps)
 
 
@@ -72,9 +95,11 @@ class Learned:
 class Outcome:
     """`before` and `after` are on the certificate's rows, or cross-validated where there is no certificate."""
 
+    outcomes: tuple[str, ...]
     learned: Learned
-    baseline: Step
-    before: Answers
+    baseline: Step | None
+    before: Answers | None
+    """None where no model was asked."""
     after: Answers
     certificate: Certificate | None = None
     shortfall: str | None = None
@@ -85,16 +110,16 @@ def calibrate(evidence: Evidence, goal: Goal) -> Outcome:
     held = evidence.fair & (evidence.fair.cumsum() <= goal.holdout * evidence.fair.sum())
     shortfall = _too_little(evidence, int(held.sum()), goal)
     if shortfall is None:
-        learned, test = _learn(evidence[~held], goal, int(held.sum())), evidence[held]
+        learned, test = learn(evidence[~held], goal, int(held.sum())), evidence[held]
         allowed = errors_allowed(len(test.labels), goal.max_error)
         thresholds = plan_thresholds(learned.answers.gating, learned.answers.wrong, allowed, len(evidence.outcomes))
         after = learned.answer(test)
         if certificate := certify(thresholds, after.gating, after.wrong, goal.max_error):
-            return Outcome(learned, evidence.baseline, test.uncorrected(), after, certificate)
+            return Outcome(evidence.outcomes, learned, evidence.baseline, test.uncorrected(), after, certificate)
         shortfall = _too_wrong(after.wrong[after.gating >= thresholds[0]], goal)
-    learned = _learn(evidence, goal, int(held.sum()))  # nothing is certified, so no row needs keeping apart
+    learned = learn(evidence, goal, int(held.sum()))  # nothing is certified, so no row needs keeping apart
     before = evidence[_telling(evidence)].uncorrected()
-    return Outcome(learned, evidence.baseline, before, learned.answers, shortfall=shortfall)
+    return Outcome(evidence.outcomes, learned, evidence.baseline, before, learned.answers, shortfall=shortfall)
 
 
 def _telling(evidence: Evidence) -> Flags:
@@ -102,28 +127,49 @@ def _telling(evidence: Evidence) -> Flags:
     return evidence.fair if evidence.fair.any() else ~evidence.fair
 
 
-def _correct(fit: Fit, reads: Reads) -> Floats:
-    return np.where(reads.late[:, None], reads.probabilities, fit.correction.apply(reads.probabilities))
+def _unless_late(reads: Reads, corrected: Floats) -> Reads:
+    return reads.giving(np.where(reads.late[:, None], reads.probabilities, corrected))
 
 
-def _learn(evidence: Evidence, goal: Goal, held: int) -> Learned:
+def learn(evidence: Evidence, goal: Goal, held: int) -> Learned:
+    """Fit every step and choose a ladder, from these rows alone, for a certificate on `held` others."""
     telling = _telling(evidence)
-    sample = evidence[telling]
-    fits, steps = {}, {}
+    sample, labels = evidence[telling], evidence.labels
+    stages: dict[Step, Stage] = {}
+    fits: dict[Step, Fit] = {}
+    alone: dict[Step, Answers] = {}
+    joined: dict[Step, Answers] = {}
+    hunch = None
+    # From a few rows, or from one label, a head would learn only to always say the same.
+    if evidence.embedded and (not evidence.steps or (len(labels) >= MIN_ROWS and len(set(labels.tolist())) > 1)):
+        stages["encoder"], hunch = fit_encoder(evidence.embedded, np.eye(len(evidence.outcomes))[labels])
+        joined["encoder"] = sample.guesses(Hunch(hunch.probabilities[telling], hunch.unfamiliar[telling]))
     for step, reads in evidence.steps.items():
-        fits[step] = fit_correction(reads.probabilities[~reads.late], evidence.labels[~reads.late])
-        unseen = reads.probabilities.copy()
-        unseen[~reads.late] = fits[step].unseen
-        steps[step] = sample.answers(reads.giving(unseen)[telling])
-    estimates = forecast_policies(steps, errors_allowed(held, goal.max_error))
+        done = ~reads.late
+        fits[step] = fit_correction(reads.probabilities[done], labels[done])
+        unseen, blend = reads.probabilities.copy(), None
+        unseen[done] = fits[step].unseen
+        alone[step] = sample.answers(reads.giving(unseen)[telling])
+        if hunch:
+            both = done & ~hunch.unfamiliar
+            blend, unseen[both] = fit_blend(hunch.probabilities[both], unseen[both], labels[both])
+            joined[step] = sample.answers(reads.giving(unseen)[telling])
+        options = evidence.options.get(step, Options())
+        stages[step] = ReadStage(step=step, options=options, correction=fits[step].correction, blend=blend)
+    before = sample.uncorrected()
+    plain_read = evidence.plain_read or (float(before.tokens.mean()) if before else 0)
+    estimates = forecast_policies(alone, joined, errors_allowed(held, goal.max_error), plain_read)
     policy = cheapest(
         estimates,
         rows=len(sample.labels),
-        min_accuracy=sample.uncorrected().accuracy,
+        min_accuracy=before.accuracy if before else 0,
         person_cost=goal.person_cost,
         budget=goal.budget,
     ).policy
-    return Learned(fits, policy, estimates, replay(policy, steps), len(evidence.labels))
+    encoded = policy[0][0] == "encoder"
+    unused = {} if encoded else {"blend": None}
+    chosen = tuple(stages[step].model_copy(update={"stop": stop, **unused}) for step, stop in policy)
+    return Learned(fits, chosen, estimates, replay(policy, joined if encoded else alone), len(labels))
 
 
 def _too_little(evidence: Evidence, held: int, goal: Goal) -> str | None:

@@ -4,25 +4,26 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from statistics import fmean
 
 import numpy as np
 
 from oneletter.calibrate.examples import Example
+from oneletter.calibrate.heads import Embedded
 from oneletter.calibrate.journal import Read, ReadsFile, Source
 from oneletter.calibrate.policy import Reads
 from oneletter.calibrate.procedure import Evidence
 from oneletter.concurrency import for_each
 from oneletter.decide.decider import Decider
 from oneletter.decide.gates.correction import normalised
-from oneletter.decide.gates.profile import LADDER, question_digest
+from oneletter.decide.gates.encoder import DEFAULT_ENCODER
+from oneletter.decide.gates.profile import question_digest
 from oneletter.errors import ContextOverflow, InvalidRequest, SetupError, Unanswerable, UsageError
 from oneletter.files import digest
 from oneletter.progress import Progress
-from oneletter.wire.reply import Reply, Step
+from oneletter.wire.reply import ReadStep, Reply, Step
 from oneletter.wire.request import Choice, Options, Question, Reason, Request
 
-DEFAULT_STEPS: tuple[Step, ...] = ("options-first", "read", "reread")
+DEFAULT_STEPS: tuple[Step, ...] = ("encoder", "options-first", "read", "reread")
 _SMALLEST = 1e-300
 
 
@@ -34,19 +35,24 @@ class Allowance:
     orders: int = 4
     reason_tokens: int = 512
     reason_deadline_s: float = 120
+    encoder: str = DEFAULT_ENCODER
 
-    def options(self, question: Question, source: Source) -> dict[Step, Options]:
+    @property
+    def needs_model(self) -> bool:
+        return any(step != "encoder" for step in self.steps)
+
+    def options(self, question: Question, source: Source) -> dict[ReadStep, Options]:
         """Those that apply to this question and model. Where none does, the plain read."""
         if source.relayed or source.joint:
             return {"read": Options(raw=True)}
         reason = Reason(max_tokens=self.reason_tokens, deadline_s=self.reason_deadline_s)
-        known: dict[Step, Options] = {
+        known: dict[ReadStep, Options] = {
             "options-first": Options(raw=True, layout="options-first"),
             "read": Options(raw=True, layout="state-first"),
             "reread": Options(raw=True, layout="state-first", reread=self.orders),
             "reason": Options(raw=True, layout="state-first", reason=reason),
         }
-        usable = [step for step in LADDER if step in self.steps and (step != "reread" or isinstance(question, Choice))]
+        usable = [step for step in known if step in self.steps and (step != "reread" or isinstance(question, Choice))]
         return {step: known[step] for step in usable or ["read"]}
 
 
@@ -66,7 +72,7 @@ class Query:
         return digest([digests[self.name], sent, self.options.model_dump(exclude_defaults=True)])[:16]
 
 
-def queries(name: str, questions: Mapping[str, Question], effort: Allowance, source: Source) -> dict[Step, Query]:
+def queries(name: str, questions: Mapping[str, Question], effort: Allowance, source: Source) -> dict[ReadStep, Query]:
     sent = questions if source.joint else {name: questions[name]}
     steps = effort.options(questions[name], source)
     return {step: Query(name, sent, options) for step, options in steps.items()}
@@ -83,7 +89,7 @@ Work = list[list[tuple[Example, Query]]]
 
 def missing(
     examples: Mapping[str, list[Example]],
-    asked: Mapping[str, Mapping[Step, Query]],
+    asked: Mapping[str, Mapping[ReadStep, Query]],
     journal: ReadsFile,
     *,
     too_long: bool = False,
@@ -144,6 +150,7 @@ def _recorded(example: Example, query: Query, reply: Reply) -> Read:
         tokens=(computed + (usage.x_reasoning_tokens or 0)) / sharing,
         cached=(usage.x_cached_tokens or 0) / sharing,
         reads=(usage.x_reads or sharing) / sharing,
+        thought=usage.x_reasoning_tokens,
         late=answer.x_reason == "deadline",
     )
 
@@ -151,46 +158,47 @@ def _recorded(example: Example, query: Query, reply: Reply) -> Read:
 def recall(
     question: Question,
     examples: Sequence[Example],
-    asked: Mapping[Step, Query],
-    journal: ReadsFile,
-    sharing: Sequence[Query] = (),
+    asked: Mapping[ReadStep, Query],
+    journal: ReadsFile | None,
+    embedded: Embedded | None = None,
 ) -> tuple[Evidence, list[Example]]:
-    """The evidence, and the examples left out of it because the server refuses them as too long.
+    """The evidence, and the examples that the server refuses as too long.
 
-    `sharing` are the reads, of this question and of others, that have one state's tokens in common.
+    Those are left out, unless there is an encoder: it may answer them, so the certificate must count them.
     """
-    kept: list[tuple[Example, list[Read]]] = []
-    too_long = []
-    for example in examples:
-        reads = [_fairly_priced(example.key, query, sharing, journal) for query in asked.values()]
-        if any(read.logprobs is None for read in reads):
-            too_long.append(example)
-        elif any(len(read.logprobs or ()) != len(question.outcomes) for read in reads):
-            raise UsageError(f"{journal.path} is damaged", "delete it to read the rows again")
-        else:
-            kept.append((example, reads))
-    if not kept:
+    steps = {
+        step: _stacked([journal.reads[each.key, query.key] for each in examples], question, query, journal)
+        for step, query in asked.items()
+        if journal
+    }
+    too_long = [
+        each for each in examples if journal and not all(journal.answered((each.key, q.key)) for q in asked.values())
+    ]
+    labels = np.array([question.outcomes.index(example.label) for example in examples])
+    fair = np.array([example.fair for example in examples])
+    options = {step: query.options for step, query in asked.items()}
+    evidence = Evidence(question.outcomes, labels, fair, steps, embedded, options)
+    if embedded or not too_long:
+        return evidence, too_long
+    if len(too_long) == len(examples):
         raise UsageError("every row is too long for the model's context", "shorten the rows or the question")
-    labels = np.array([question.outcomes.index(example.label) for example, _ in kept])
-    fair = np.array([example.fair for example, _ in kept])
-    steps = {step: _stacked([reads[index] for _, reads in kept]) for index, step in enumerate(asked)}
-    return Evidence(question.outcomes, labels, fair, steps), too_long
+    refused = {example.key for example in too_long}
+    return evidence[np.array([example.key not in refused for example in examples])], too_long
 
 
-def _fairly_priced(row: str, query: Query, sharing: Sequence[Query], journal: ReadsFile) -> Read:
-    """Whichever question came first paid for the state. Spread that, or it alone would shun the plain read."""
-    read = journal.reads[row, query.key]
-    if query not in sharing:
-        return read
-    others = [each for other in sharing if (each := journal.reads.get((row, other.key))) and each.logprobs]
-    spared = read.cached - fmean(each.cached for each in others or [read])
-    return read.model_copy(update={"tokens": max(read.tokens + spared, 0)})
+def _stacked(reads: Sequence[Read], question: Question, query: Query, journal: ReadsFile) -> Reads:
+    outcomes, price = len(question.outcomes), journal.price(query.key)
+    if any(read.logprobs is not None and len(read.logprobs) != outcomes for read in reads):
+        raise UsageError(f"{journal.path} is damaged", "delete it to read the rows again")
 
+    def tokens(read: Read) -> float:
+        if price is None or (query.options.reason and read.thought is None):
+            return read.tokens
+        return price * (read.reads if query.options.reread else 1) + (read.thought or 0)
 
-def _stacked(reads: Sequence[Read]) -> Reads:
     return Reads(
-        probabilities=normalised(np.array([read.logprobs for read in reads])),
-        tokens=np.array([read.tokens for read in reads], dtype=np.float64),
+        probabilities=normalised(np.array([read.logprobs or [0.0] * outcomes for read in reads])),
+        tokens=np.array(list(map(tokens, reads)), dtype=np.float64),
         reads=np.array([read.reads for read in reads], dtype=np.float64),
-        late=np.array([read.late for read in reads]),
+        late=np.array([read.late or read.logprobs is None for read in reads]),
     )

@@ -3,12 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
+
+import numpy as np
 
 from oneletter.calibrate.certificate import CONFIDENCE
 from oneletter.calibrate.job import Lesson, Result
 from oneletter.calibrate.policy import Answers, Forecast
 from oneletter.calibrate.procedure import Outcome, as_given
 from oneletter.decide.gates.correction import Kind
+from oneletter.decide.gates.ladder import EncoderStage, Stage
+from oneletter.errors import printable
 from oneletter.report import stats
 from oneletter.report.blocks import Block, Grid, Section, number, percent, write_page
 from oneletter.wire.reply import Step
@@ -19,19 +24,43 @@ _PROMISE = (
     "answer, or of one option. It stops holding when the traffic changes: watch the share of each gate, and label a "
     "fresh sample now and then."
 )
+_WHO: dict[Step, str] = {
+    "encoder": "the encoder, with no model",
+    "options-first": "the model, reading only the text anew",
+    "read": "the model, reading text and options",
+    "reread": "the model, with the options in several orders",
+    "reason": "the model, after reasoning",
+}
+_OPTIONS_PRINTED = 12
+_OPTIONS_NAMED = 5
 
 
 @dataclass(frozen=True)
 class Rung:
     step: Step
-    correction: Kind
+    correction: Kind | Literal["head", "blend"]
     stop: float
     share_stopping: float
 
 
 @dataclass(frozen=True)
+class OptionFigures:
+    """Of the measured rows whose true label is `option`, how many got it, were automated, and were so wrongly."""
+
+    option: str
+    rows: int
+    right: int
+    automated: int
+    wrong: int
+
+    def is_missed(self, max_error: float) -> bool:
+        """Mostly given another answer, or automated wrongly far more often than the bound suggests."""
+        return self.rows > 1 and (2 * self.right < self.rows or self.wrong > max(1, 3 * max_error * self.automated))
+
+
+@dataclass(frozen=True)
 class Figures:
-    """`before` is the baseline step, uncorrected. All are measured on rows that the correction was not fitted to."""
+    """`before` is the baseline step, uncorrected, if a model was asked. No figure is from rows that were fitted to."""
 
     certified: bool
     shortfall: str | None
@@ -39,15 +68,16 @@ class Figures:
     wrong_among_automated: float | None
     fitted_rows: int
     measured_rows: int
-    baseline: Step
-    accuracy_before: float
+    baseline: Step | None
+    accuracy_before: float | None
     accuracy_after: float
     ece_before: float | None
     ece_after: float | None
-    tokens_before: float
+    tokens_before: float | None
     tokens_after: float
     reads_per_row: float
     policy: list[Rung]
+    options: list[OptionFigures]
 
 
 def calls(answers: Answers) -> list[stats.Call]:
@@ -68,56 +98,102 @@ def figures(outcome: Outcome) -> Figures:
         fitted_rows=learned.rows,
         measured_rows=len(after.top),
         baseline=outcome.baseline,
-        accuracy_before=before.accuracy,
+        accuracy_before=before.accuracy if before else None,
         accuracy_after=after.accuracy,
-        ece_before=ece(before),
+        ece_before=ece(before) if before else None,
         ece_after=ece(after),
-        tokens_before=float(before.tokens.mean()),
+        tokens_before=float(before.tokens.mean()) if before else None,
         tokens_after=float(after.tokens.mean()),
         reads_per_row=float(after.reads.mean()),
         policy=[
-            Rung(step, learned.fits[step].correction.kind, stop, float((after.stage == index).mean()))
-            for index, (step, stop) in enumerate(learned.policy)
+            Rung(stage.step, _learned_as(stage), stage.stop, float((after.stage == index).mean()))
+            for index, stage in enumerate(learned.stages)
         ],
+        options=_by_option(outcome),
     )
+
+
+def _learned_as(stage: Stage) -> Kind | Literal["head", "blend"]:
+    return "head" if isinstance(stage, EncoderStage) else "blend" if stage.blend else stage.correction.kind
+
+
+def _by_option(outcome: Outcome) -> list[OptionFigures]:
+    after = outcome.after
+    acted = after.gating >= (outcome.certificate.act if outcome.certificate else np.inf)
+    kinds = (np.ones_like(acted), ~after.wrong, acted, acted & after.wrong)
+    counts = [np.bincount(after.labels[rows], minlength=len(outcome.outcomes)).tolist() for rows in kinds]
+    return [OptionFigures(*each) for each in zip(outcome.outcomes, *counts, strict=True)]
 
 
 def headline(found: Figures, max_error: float) -> str:
     promise = f"automates {found.automated:.0%} of rows at no more than {as_given(max_error)} error"
+    before = "" if found.accuracy_before is None else f"{found.accuracy_before:.0%} -> "
     return (
         f"{promise if found.certified else 'nothing is certified'}; {found.reads_per_row:.1f} reads a row; "
-        f"accuracy {found.accuracy_before:.0%} -> {found.accuracy_after:.0%}"
+        f"accuracy {before}{found.accuracy_after:.0%}"
     )
 
 
-def summary(finding: Lesson, max_error: float) -> Section:
+def summary(finding: Lesson, max_error: float, *, whole: bool = False) -> Section:
+    """Of a long list of options, only those that fare worst, unless `whole`."""
     found, certificate = figures(finding.outcome), finding.outcome.certificate
     if certificate:
         evidence = (
-            f"Fitted on {found.fitted_rows:,} rows. Of {found.measured_rows:,} others, {certificate.acted:,} reached a "
-            f"probability of {certificate.act:.3f}, and {certificate.wrong:,} of those were wrong."
+            f"It learned from {found.fitted_rows:,} rows, and was tested on {found.measured_rows:,} others. It was "
+            f"sure enough to act on {certificate.acted:,} of them, and got {certificate.wrong:,} of those wrong. "
+            "The rest would go to a person."
         )
     else:
         evidence = f"Not certified: {found.shortfall}. Figures are cross-validated on {found.measured_rows:,} rows."
-    change = Grid(
-        ("", "Accuracy", "ECE", "Tokens a row"),
-        [
-            (
-                f"{found.baseline}, uncorrected",
-                percent(found.accuracy_before),
-                number(found.ece_before),
-                number(found.tokens_before, 0),
-            ),
-            ("with the profile", percent(found.accuracy_after), number(found.ece_after), number(found.tokens_after, 0)),
-        ],
-    )
     ladder = Grid(
-        ("Step", "Correction", "Climbs below", "Rows that stop here"),
-        [(r.step, r.correction, number(r.stop or None), percent(r.share_stopping)) for r in found.policy],
+        ("Step", "Who answers", "Share of rows"),
+        [
+            (r.step, _WHO[r.step] + (", and the encoder" if r.correction == "blend" else ""), percent(r.share_stopping))
+            for r in found.policy
+        ],
         text_columns=2,
     )
-    blocks: list[Block] = [headline(found, max_error), evidence, *finding.notes, change, ladder]
-    return Section(finding.calibrated.id, blocks)
+    blocks: list[Block] = [headline(found, max_error), evidence, *finding.notes, ladder]
+    return Section(finding.calibrated.id, [*blocks, *_options(found, max_error, whole)])
+
+
+def _options(found: Figures, max_error: float, whole: bool) -> list[Block]:
+    present = [each for each in found.options if each.rows]
+    worst = sorted(present, key=lambda each: (not each.is_missed(max_error), each.right / each.rows))
+    shown = worst if whole else worst[:_OPTIONS_PRINTED]
+    rows = [
+        (
+            each.option,
+            each.rows,
+            percent(each.right / each.rows),
+            percent(each.automated / each.rows),
+            f"{each.wrong} of {each.automated}" if each.automated else "-",
+        )
+        for each in shown
+    ]
+    blocks: list[Block] = [Grid(("True label", "Rows", "Answered right", "Automated", "Wrong there"), rows)]
+    if len(shown) < len(worst):
+        blocks.append(f"These fare worst. The report has all {len(worst)} options.")
+    missed = [each for each in worst if each.is_missed(max_error)]
+    blocks += [
+        f"Look out for {printable(each.option)}: {each.rows - each.right} of its {each.rows} rows got another answer, "
+        f"and {each.wrong} of those would have been acted on."
+        for each in missed[:_OPTIONS_NAMED]
+    ]
+    return [*blocks, "The bound is on all rows together, not on each option."] if missed else blocks
+
+
+def _details(found: Figures) -> list[Block]:
+    rows = [
+        (f"{found.baseline}, uncorrected", found.accuracy_before, found.ece_before, found.tokens_before),
+        ("with the profile", found.accuracy_after, found.ece_after, found.tokens_after),
+    ]
+    change = [(name, percent(a), number(e), number(t, 0)) for name, a, e, t in rows if a is not None]
+    ladder = [(rung.step, rung.correction, number(rung.stop or None)) for rung in found.policy]
+    return [
+        Grid(("", "Accuracy", "Calibration error (ECE)", "Tokens a row"), change),
+        Grid(("Step", "What was learned", "Climbs below"), ladder, text_columns=2),
+    ]
 
 
 def write_report(result: Result, path: Path) -> None:
@@ -125,10 +201,12 @@ def write_report(result: Result, path: Path) -> None:
 
     max_error, sections = result.goal.max_error, []
     for finding in result.findings:
-        outcome, top = finding.outcome, summary(finding, max_error)
-        series = {"uncorrected": calls(outcome.before), "with the profile": calls(outcome.after)}
+        outcome, top = finding.outcome, summary(finding, max_error, whole=True)
+        series = {"uncorrected": calls(outcome.before)} if outcome.before else {}
+        series["with the profile"] = calls(outcome.after)
         charts = [reliability_chart(series), risk_chart(series, max_error=max_error)]
-        sections.append(Section(top.title, [*top.blocks, *charts, *_alternatives(outcome.learned.estimates)]))
+        more = [*_details(figures(outcome)), *charts, *_alternatives(outcome.learned.estimates)]
+        sections.append(Section(top.title, [*top.blocks, *more]))
     promise = _PROMISE.format(confidence=as_given(CONFIDENCE), error=as_given(max_error))
     profile = result.profile
     subtitle = f"{profile.model}, fingerprint {profile.fingerprint}; profile {profile.hash}"

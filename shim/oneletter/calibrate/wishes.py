@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from oneletter.calibrate.procedure import Goal
-from oneletter.decide.gates.profile import LADDER
+from oneletter.decide.gates.ladder import LADDER
 from oneletter.errors import UsageError
 from oneletter.wire.reply import Step
 

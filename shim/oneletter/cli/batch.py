@@ -41,6 +41,9 @@ def batch(
     model: Annotated[str | None, flag("NAME", "The model to ask for, or to load.")] = None,
     vllm: Annotated[str | None, flag("URL", "Without --endpoint: the vLLM to read from.")] = None,
     profile: Annotated[Path | None, flag("FILE", "Without --endpoint: a profile from `calibrate`.")] = None,
+    no_model: Annotated[
+        bool, typer.Option("--no-model", help="Answer from the encoder of --profile alone, with no language model.")
+    ] = False,
     review: Annotated[Path | None, flag("FILE", "Also write the rows that need a person, least sure first.")] = None,
     review_below: Annotated[
         float, flag("P", "An answer with no gate needs a person below this.", min=0, max=1)
@@ -59,8 +62,8 @@ def batch(
     as_json: AsJson = False,
 ) -> None:
     """Add the answers to your questions to every row of a table. If it stops, the same command resumes."""
-    if endpoint is not None and (vllm or profile):
-        raise UsageError("--vllm and --profile are for a run without --endpoint; a server uses its own")
+    if endpoint is not None and (vllm or profile or no_model):
+        raise UsageError("--vllm, --profile and --no-model are for a run without --endpoint; a server uses its own")
     if out is None and not dry_run:
         raise UsageError("name the table to write with --out, or give --dry-run")
     source = open_table(table, hints, expect=column or [], progress=Progress())
@@ -70,7 +73,8 @@ def batch(
         output.check(job, also_read=[questions, profile] if profile else [questions])
     target: Target
     if endpoint is None:
-        target = for_a_job(load_settings(vllm=vllm, model=model, profile=profile, timeout=timeout))
+        given = load_settings(vllm=vllm, model=model, profile=profile, no_model=no_model or None, timeout=timeout)
+        target = for_a_job(given)
     else:
         target = Server(endpoint, api_key, timeout)
     if url := asyncio.run(running_instead(target)):

@@ -60,6 +60,9 @@ def calibrate(
         list[Path] | None, flag("FILE", "More labelled rows, for the correction only. Repeatable.")
     ] = None,
     steps: Annotated[str, flag("LIST", "What a policy may use; add reason to allow it.")] = ",".join(DEFAULT_STEPS),
+    encoder: Annotated[
+        str, flag("NAME", "An ONNX sentence encoder: its name on the Hub, or a folder.", envvar="SHIM_ENCODER")
+    ] = Allowance.encoder,
     person_cost: Annotated[
         float, flag("READS", "The plain reads that it is worth to spare a person one row.")
     ] = Goal.person_cost,
@@ -79,12 +82,12 @@ def calibrate(
     retry_for: RetryFor = Calibration.retry_for_s,
     as_json: AsJson = False,
 ) -> None:
-    """Learn a correction and a policy from labelled rows, and certify the error.
+    """Learn from labelled rows who should answer what, and certify the error.
 
     The same command resumes. Once the rows are read, another --max-error needs no model.
     """
     goal = goal_from(max_error, holdout, person_cost, budget)
-    effort = Allowance(steps_from(steps), orders, reason_tokens, reason_deadline)
+    effort = Allowance(steps_from(steps), orders, reason_tokens, reason_deadline, encoder)
     outputs = Outputs.checked(out, reads, report, [labelled, questions_file, *(review or [])])
     questions = read_questions(questions_file)
     expected = [*(column or []), *questions]
@@ -100,7 +103,8 @@ def calibrate(
         print(json.dumps({"max_error": goal.max_error, "profile": str(out), "report": str(report), "questions": found}))
     else:
         stdout.print(as_text([summary(finding, goal.max_error) for finding in result.findings]))
-    stderr.print(f"Wrote {out} and {report}. Serve it with: oneletter serve --profile {out}")
+    alone = " --no-model" if result.profile.stands_alone else ""
+    stderr.print(f"Wrote {out} and {report}. Serve it with: oneletter serve --profile {out}{alone}")
 
 
 @app.command()

@@ -58,7 +58,7 @@ def _setting(name: str) -> inspect.Parameter:
     default = "" if field.default is None else f"; default {field.default}"
     option = typer.Option(
         None,
-        f"{spelling}/--no-{spelling[2:]}" if is_switch else spelling,
+        f"{spelling}/--no-{spelling[2:]}" if is_switch and not name.startswith("no_") else spelling,
         help=f"{field.description} [{variable}{default}]",
         metavar={int: "N", float: "SECONDS", Path | None: "FILE"}.get(field.annotation, "VALUE"),  # type: ignore[arg-type]
         show_default=False,

@@ -47,9 +47,11 @@ async def open_decider(target: Target) -> AsyncIterator[Decider]:
     profiled: list[str] = []
     if isinstance(target, Server):
         decider = await _remote(target)
+    elif target.no_model:
+        decider = _alone(target)
     elif target.backends is None:
         profile = _load(target.profile)
-        decider = _gated(await _readout(target), profile)
+        decider = _gated(await _readout(target), profile, target)
     else:
         decider, profiled = await _route(target, target.backends)
     async with aclosing(decider):
@@ -71,7 +73,7 @@ def for_a_job(settings: Settings) -> Settings:
 
 async def running_instead(target: Target) -> str | None:
     """The address of a server on this machine, where `target` would load a model of its own beside it."""
-    if isinstance(target, Server) or target.vllm or target.backends:
+    if isinstance(target, Server) or target.vllm or target.backends or target.no_model:
         return None
     url = f"http://127.0.0.1:{target.port}"
     with suppress(OneletterError):
@@ -107,12 +109,23 @@ def _load(path: Path | None) -> "Profile | None":
     return load_profile(path)
 
 
-def _gated(decider: Decider, profile: "Profile | None") -> Decider:
+def _gated(decider: Decider, profile: "Profile | None", settings: Settings | None = None) -> Decider:
     if profile is None:
         return OwnGates(decider)
     from oneletter.decide.gates.gated import Gated
 
-    return OwnGates(Gated(decider, profile))
+    return OwnGates(Gated(decider, profile, settings))
+
+
+def _alone(settings: Settings) -> Decider:
+    from oneletter.decide.gates.alone import NoModel
+
+    if settings.vllm or settings.backends:
+        raise UsageError("--no-model excludes --vllm and --backends", "keep one")
+    profile = _load(settings.profile)
+    if profile is None:
+        raise UsageError("--no-model needs a --profile", "make one with `oneletter calibrate --steps encoder`")
+    return _gated(NoModel(profile), profile.model_copy(update={"temperatures": {}}), settings)
 
 
 async def _route(settings: Settings, path: Path) -> tuple[Router, list[str]]:
@@ -129,8 +142,13 @@ async def _route(settings: Settings, path: Path) -> tuple[Router, list[str]]:
         if owner in profiles:
             raise UsageError(f"{owner} has a profile in {path} and another from --profile", "keep one")
         profiles[owner], given = given, None
-    named = {name: _gated(Named(name, _open(each, settings)), profiles.get(name)) for name, each in backends.items()}
-    return Router(named[default] if default else _gated(await _readout(settings), given), named), list(profiles)
+    named = {
+        name: _gated(Named(name, _open(each, settings)), profiles.get(name), settings)
+        for name, each in backends.items()
+    }
+    return Router(named[default] if default else _gated(await _readout(settings), given, settings), named), list(
+        profiles
+    )
 
 
 def _open(backend: Backend, settings: Settings) -> Decider:

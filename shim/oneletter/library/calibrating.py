@@ -57,10 +57,13 @@ async def calibrate_rows(
     person_cost: float = Goal.person_cost,
     budget: float | None = None,
     steps: str | Sequence[str] = DEFAULT_STEPS,
+    encoder: FileName | None = None,
     retry_for: float = Calibration.retry_for_s,
 ) -> CalibrationResult:
     goal = goal_from(max_error, holdout, person_cost, budget)
-    allowance = Allowance(steps_from(steps))
+    allowance = Allowance(
+        steps_from(steps), encoder=os.fspath(encoder or os.environ.get("SHIM_ENCODER") or Allowance.encoder)
+    )
     outputs = Outputs.checked(expanded(os.fspath(out)), None, None, []) if out else None
     samples = read_samples(table, [], questions, columns)
     reads = outputs.reads if outputs else folder / "reads.jsonl"

@@ -33,6 +33,7 @@ class CalibrateOptions(TypedDict, total=False):
     columns: str | Sequence[str]
     out: FileName | None
     steps: str | Sequence[str]
+    encoder: FileName | None
     holdout: float | str
     person_cost: float
     budget: float | None

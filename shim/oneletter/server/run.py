@@ -40,7 +40,7 @@ _EXAMPLE = {
 def serve(settings: Settings) -> None:
     if not (settings.on_loopback or settings.api_key or settings.allow_open):
         raise UsageError(f"anyone who can reach {settings.host} could use it", "set SHIM_API_KEY, or pass --allow-open")
-    if settings.workers > 1 and not (settings.vllm or settings.backends):
+    if settings.workers > 1 and not (settings.vllm or settings.backends or settings.no_model):
         raise UsageError("each worker would load its own copy of the embedded model", "use --workers with --vllm")
     if settings.record:
         prepare_log(settings.record)

@@ -7,7 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from oneletter.wire.request import Probability, Text
 
 Gate = Literal["act", "confirm", "escalate"]
-Step = Literal["options-first", "read", "reread", "reason"]
+ReadStep = Literal["options-first", "read", "reread", "reason"]
+Step = Literal["encoder", ReadStep]
 Traits = dict[str, str | int]
 """What changes how a model's answers are read, and is not in its fingerprint. The usual way of reading has none."""
 
@@ -27,6 +28,14 @@ class Bound(_Sent):
     rows: int
 
 
+class Agreement(_Sent):
+    """With `confidence`, at least `min_agreement` of the encoder's answers are the model's. Both may be wrong."""
+
+    min_agreement: float
+    confidence: float
+    rows: int
+
+
 class Extras(_Sent):
     """Our additions to an answer. Those that do not apply are left out."""
 
@@ -42,6 +51,8 @@ class Extras(_Sent):
     x_gate: Gate | None = None
     x_certified: bool | None = None
     x_bound: Bound | None = None
+    x_agreement: Agreement | None = Field(default=None, description="Set where the encoder stood in for the model.")
+    x_unfamiliar: bool | None = Field(default=None, description="Set where the state is unlike the encoder's rows.")
 
 
 class _NoulCore(_Sent):
@@ -142,7 +153,7 @@ class Card(_Sent):
     fingerprint: str = Field(description="A hash of the model and the prompt.")
     limits: Limits
     engine: str
-    read: Literal["exact", "top-k", "relayed"]
+    read: Literal["exact", "top-k", "relayed", "none"]
     joint: bool = Field(default=False, description="Whether an answer depends on the other questions of its request.")
     settings: dict[str, str | int | float | bool] = Field(
         default={}, description="Whatever else changes answers: default steps, and the profile's hash."
@@ -156,6 +167,7 @@ class Card(_Sent):
 class InspectedQuestion(_Sent):
     tokens: int
     fits: bool
+    prefix_tokens: int | None = Field(default=None, description="Those before the state, the same for every state.")
     prompt: str | None = None
     labels: dict[str, str] = Field(default={}, description="Each outcome's letter.")
 

@@ -1,21 +1,20 @@
 """A decider that applies a profile's corrections and policies, and gates answers: act, confirm or escalate."""
 
-from dataclasses import dataclass, field
-
 from oneletter.decide.decider import Decider, Wrapping
+from oneletter.decide.gates.ascent import Ascent
 from oneletter.decide.gates.correction import Correction
-from oneletter.decide.gates.own import gate
-from oneletter.decide.gates.profile import LADDER, Calibrated, Profile, Stage, question_digest
+from oneletter.decide.gates.embedder import Embedder
+from oneletter.decide.gates.encoder import Encoder
+from oneletter.decide.gates.ladder import LADDER, EncoderStage, ReadStage
+from oneletter.decide.gates.profile import Calibrated, Profile, question_digest
 from oneletter.errors import ProfileMismatch
 from oneletter.letters.answers import build_answer
+from oneletter.settings import Settings, load_settings
 from oneletter.wire.reply import Answer, Card, Reply, Step, Usage
 from oneletter.wire.request import Options, Question, Request
 
 _STEP_OPTIONS = ("layout", "reread", "reason", "none_of_these")
-
-
-def _top(answer: Answer) -> float:
-    return max(answer.probabilities.values())
+_NO_READS = Usage(x_reads=0, x_computed_tokens=0)
 
 
 def _corrected(question: Question, answer: Answer, correction: Correction) -> Answer:
@@ -28,73 +27,52 @@ def _corrected(question: Question, answer: Answer, correction: Correction) -> An
 def _overridden(policy: Calibrated, asked: Options) -> bool:
     """Whether the caller asks for a step that the policy would not always take, or forbids one that it might."""
     return any(
-        (getattr(stage.options, name) or False) != wish
+        (isinstance(stage, ReadStage) and (getattr(stage.options, name) or False)) != wish
         for name in _STEP_OPTIONS
         if (wish := getattr(asked, name)) is not None
         for stage in policy.stages
     )
 
 
-@dataclass
-class _Climb:
-    """One question on its way up its policy's stages."""
-
-    question: Question
-    policy: Calibrated
-    ahead: list[Stage]
-    steps: list[Step] = field(default_factory=list)
-    answer: Answer | None = None
-
-    def take(self, read: Answer) -> None:
-        stage = self.ahead.pop(0)
-        if read.x_reason == "deadline":  # this stage's correction was fitted to finished thoughts
-            self.answer = (self.answer or read).model_copy(update={"x_reason": "deadline"})
-            self.steps = self.steps or ["read"]
-            return
-        self.answer = _corrected(self.question, read, stage.correction)
-        self.steps.append(stage.step)
-        if _top(self.answer) >= stage.stop:
-            self.ahead.clear()
-
-    def gated(self) -> Answer:
-        assert self.answer is not None
-        certificate = None if self.answer.x_reason == "deadline" else self.policy.certificate
-        marks = {
-            "x_steps": self.steps,
-            "x_gate": gate(self.answer, certificate.act if certificate else None, self.policy.confirm),
-            "x_certified": certificate is not None,
-            "x_bound": certificate.bound if certificate else None,
-        }
-        return self.answer.model_copy(update=marks)
-
-
 class Gated(Wrapping):
-    def __init__(self, inner: Decider, profile: Profile) -> None:
+    def __init__(self, inner: Decider, profile: Profile, settings: Settings | None = None) -> None:
+        """This loads the profile's encoder, and may download it."""
         super().__init__(inner)
         self._profile = profile
         self._hash = profile.hash
+        self._alone = profile.stands_alone
         self._policies = {policy.digest: policy for policy in profile.questions}
-        self._checked = False
+        self._card: Card | None = None
+        self._embedder: Embedder | None = None
+        if profile.encoder:
+            settings = settings or load_settings()
+            encoder = Encoder.pinned(profile.encoder, settings.encoder)
+            self._embedder = Embedder(encoder, settings.max_queue)
 
     async def decide(self, request: Request) -> Reply:
         if request.x_options.raw:
             return await self._inner.decide(request)
-        if not self._checked:  # another model may not even take the policy's steps, and would say only that
+        if self._card is None:  # another model may not even take the policy's steps, and would say only that
             await self.describe(request.model)
         return await self._follow(request)
 
     async def describe(self, model: str | None = None) -> Card:
         card = await self._inner.describe(model)
-        _check(self._profile, card.model, card.fingerprint)
-        self._checked = True
+        self._check(card.model, card.fingerprint)
+        self._card = card
         return card.model_copy(update={"settings": card.settings | {"profile": self._hash}})
 
-    def _climbs(self, request: Request) -> dict[str, _Climb]:
+    async def aclose(self) -> None:
+        if self._embedder:
+            await self._embedder.aclose()
+        await self._inner.aclose()
+
+    def _climbs(self, request: Request) -> dict[str, Ascent]:
         """The questions that can be answered just as they were in calibration."""
         if request.images or request.assets:
             return {}
         climbs = {
-            name: _Climb(question, policy, list(policy.stages))
+            name: Ascent(question, policy)
             for name, question in request.questions.items()
             if (policy := self._policies.get(question_digest(question))) and not _overridden(policy, request.x_options)
         }
@@ -115,38 +93,56 @@ class Gated(Wrapping):
                 tempered = Correction(temperature=self._profile.temperatures.get(question.type, 1.0))
                 answer = _corrected(question, replies[-1].answers[name], tempered)
                 answers[name] = answer.model_copy(update={"x_certified": False, "x_gate": None, "x_bound": None})
+        await self._embed(request, climbs)
         for step in LADDER:
             for options, group in _waiting(climbs, step).items():
+                # A joint model's answer depends on the other questions, even on those that the encoder has settled.
+                sent = {name: climbs[name].question for name in (climbs if self._profile.joint else group)}
                 asked = options.model_copy(update={"priority": request.x_options.priority})
-                replies.append(await self._ask(request, group, asked))
-                for name in group:
-                    climbs[name].take(replies[-1].answers[name])
+                replies.append(await self._ask(request, sent, asked))
+                for name, stage in group.items():
+                    climbs[name].take_read(stage, replies[-1].answers[name])
         answers |= {name: climb.gated() for name, climb in climbs.items()}
+        answers = {name: answers[name] for name in request.questions}
+        if not replies:
+            assert self._card is not None
+            return Reply(model=self._card.model, answers=answers, usage=_NO_READS, x_fingerprint=self._card.fingerprint)
         usage = sum((reply.usage for reply in replies), Usage())
-        return replies[0].model_copy(update={"answers": {n: answers[n] for n in request.questions}, "usage": usage})
+        return replies[0].model_copy(update={"answers": answers, "usage": usage})
+
+    async def _embed(self, request: Request, climbs: dict[str, Ascent]) -> None:
+        """Once, for all the questions that start at the encoder."""
+        starting = [(climb, climb.ahead) for climb in climbs.values() if isinstance(climb.ahead, EncoderStage)]
+        if starting and self._embedder:
+            embedding = await self._embedder.embed(request.state, request.x_options.priority)
+            for climb, stage in starting:
+                climb.take_embedding(stage, embedding)
 
     async def _ask(self, request: Request, questions: dict[str, Question], options: Options) -> Reply:
         reply = await self._inner.decide(request.model_copy(update={"questions": questions, "x_options": options}))
         # The engine can be restarted with another model while we run.
         fingerprint = reply.x_fingerprint or (await self._inner.describe(request.model)).fingerprint
-        _check(self._profile, reply.model, fingerprint)
+        self._check(reply.model, fingerprint)
         return reply
 
+    def _check(self, model: str, fingerprint: str) -> None:
+        profile = self._profile
+        if fingerprint == profile.fingerprint or self._alone:
+            return
+        if model != profile.model:
+            cause = f"the model {profile.model}, and this server runs {model}"
+        else:
+            cause = f"another prompt or build of {model} (fingerprint {profile.fingerprint}, now {fingerprint})"
+        raise ProfileMismatch(
+            f"the profile was made for {cause}", "run `oneletter calibrate` again, or serve without it"
+        )
 
-def _waiting(climbs: dict[str, _Climb], step: Step) -> dict[Options, dict[str, Question]]:
+
+def _waiting(climbs: dict[str, Ascent], step: Step) -> dict[Options, dict[str, ReadStage]]:
     """The questions whose next stage is `step`, grouped so that each group is one request."""
-    groups: dict[Options, dict[str, Question]] = {}
+    groups: dict[Options, dict[str, ReadStage]] = {}
     for name, climb in climbs.items():
-        if climb.ahead and climb.ahead[0].step == step:
-            groups.setdefault(climb.ahead[0].options, {})[name] = climb.question
+        stage = climb.ahead
+        if isinstance(stage, ReadStage) and stage.step == step:
+            groups.setdefault(stage.options, {})[name] = stage
     return groups
-
-
-def _check(profile: Profile, model: str, fingerprint: str) -> None:
-    if fingerprint == profile.fingerprint:
-        return
-    if model != profile.model:
-        cause = f"the model {profile.model}, and this server runs {model}"
-    else:
-        cause = f"another prompt or build of {model} (fingerprint {profile.fingerprint}, now {fingerprint})"
-    raise ProfileMismatch(f"the profile was made for {cause}", "run `oneletter calibrate` again, or serve without it")

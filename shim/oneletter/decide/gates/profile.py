@@ -5,17 +5,18 @@ import re
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from oneletter.decide.gates.correction import Correction, Temperature
+from oneletter.decide.gates.correction import Temperature
+from oneletter.decide.gates.encoder import EncoderPin
+from oneletter.decide.gates.ladder import LADDER, ReadStage, Stage
 from oneletter.errors import InvalidRequest, UsageError
 from oneletter.files import check_version, digest, read_text, replacing
-from oneletter.wire.reply import Bound, Step
-from oneletter.wire.request import Options, Probability, Question, validate
+from oneletter.wire.reply import Agreement, Bound
+from oneletter.wire.request import Probability, Question, validate
 
 FORMAT = "oneletter-profile"
-VERSION = 1
-LADDER: tuple[Step, ...] = ("options-first", "read", "reread", "reason")
+VERSION = 2
 
 QuestionType = Literal["noul", "choice", "score"]
 
@@ -31,15 +32,6 @@ class _ProfilePart(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
-class Stage(_ProfilePart):
-    """One step of a policy."""
-
-    step: Step
-    options: Options = Field(description="Exactly what calibration sent, so that a server's defaults cannot alter it.")
-    correction: Correction = Correction()
-    stop: Probability = Field(default=0, description="An answer whose top probability is below this climbs on.")
-
-
 class Certificate(_ProfilePart):
     """Answers whose top probability reaches `act` are covered by `bound`."""
 
@@ -47,6 +39,14 @@ class Certificate(_ProfilePart):
     bound: Bound
     acted: int = Field(description="How many of the bound's rows reached `act`.")
     wrong: int = Field(description="How many of those were wrong.")
+
+
+class Match(_ProfilePart):
+    """Answers that stop at the encoder are covered by `agreement`. It says nothing of whether the model is right."""
+
+    agreement: Agreement
+    answered: int = Field(description="How many of the agreement's rows stopped at the encoder.")
+    differed: int = Field(description="On how many of those the model said something else.")
 
 
 class Calibrated(_ProfilePart):
@@ -57,6 +57,7 @@ class Calibrated(_ProfilePart):
     outcomes: tuple[str, ...] = Field(min_length=1)
     confirm: Probability
     certificate: Certificate | None = None
+    match: Match | None = None
     stages: tuple[Stage, ...] = Field(min_length=1)
 
     @model_validator(mode="after")
@@ -64,25 +65,48 @@ class Calibrated(_ProfilePart):
         steps = [stage.step for stage in self.stages]
         if steps != [step for step in LADDER if step in steps]:
             raise ValueError(f"stages must be in the order {', '.join(LADDER)}, each at most once")
-        if not all(stage.correction.suits(len(self.outcomes)) for stage in self.stages):
+        if not all(stage.suits(len(self.outcomes)) for stage in self.stages):
             raise ValueError("a correction does not have one entry for each outcome")
+        if steps[0] != "encoder" and (self.match or any(stage.blend for stage in self.reads)):
+            raise ValueError("a match or a blend needs the encoder's stage")
+        if self.match and (self.certificate or not self.reads):
+            raise ValueError("a match needs a read to fall back on, and certifies nothing")
         return self
+
+    @property
+    def reads(self) -> list[ReadStage]:
+        """The stages that need the model."""
+        return [stage for stage in self.stages if isinstance(stage, ReadStage)]
 
 
 class Profile(_ProfilePart):
     format: Literal["oneletter-profile"] = "oneletter-profile"
-    version: Literal[1] = 1
+    version: Literal[2] = 2
     model: str
     fingerprint: str
     joint: bool = Field(default=False, description="An answer depends on the other questions of its request.")
+    encoder: EncoderPin | None = None
     temperatures: dict[QuestionType, Temperature] = {}
     questions: tuple[Calibrated, ...] = ()
+
+    @field_validator("version", mode="before")
+    @classmethod
+    def _migrated(cls, version: object) -> object:
+        """Version 2 only adds fields that have defaults, and `hash` leaves defaults out, so it stays what it was."""
+        return VERSION if version == 1 else version
 
     @model_validator(mode="after")
     def _distinct(self) -> Self:
         if len({each.digest for each in self.questions}) < len(self.questions):
             raise ValueError("a question is listed twice")
+        if self.encoder is None and any(each.stages[0].step == "encoder" for each in self.questions):
+            raise ValueError("a question has an encoder's stage, and the profile names no encoder")
         return self
+
+    @property
+    def stands_alone(self) -> bool:
+        """Whether nothing in it depends on a language model, so that it may stand in front of any, or of none."""
+        return self.encoder is not None and not self.temperatures and not any(each.reads for each in self.questions)
 
     @property
     def hash(self) -> str:

@@ -96,6 +96,7 @@ class Readout:
             questions[planned.name] = InspectedQuestion(
                 tokens=planned.length,
                 fits=planned.length <= limit,
+                prefix_tokens=prompter.common_length - prompter.state_length + len(posed.before),
                 prompt=text,
                 labels={outcome: letters[index] for index, outcome in enumerate(outcomes)},
             )

@@ -1,0 +1,168 @@
+"""Fit what stands on the encoder: a head, the check for unfamiliar texts, and a blend with the letters."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.optimize import minimize, minimize_scalar
+from scipy.special import log_softmax
+
+from oneletter.calibrate.fitting import FOLDS, MIN_ROWS, Ints, clearly_lower, folds_of, log_losses
+from oneletter.decide.gates.correction import Floats, centred, normalised
+from oneletter.decide.gates.encoder import Vectors, unit
+from oneletter.decide.gates.head import Blend, Familiar, Head, Packed
+from oneletter.decide.gates.ladder import EncoderStage, Flags, Hunch
+from oneletter.letters.wording import option_texts
+from oneletter.wire.request import Noul, Question
+
+UNFAMILIAR_SHARE = 0.02
+"""The share of texts from the fitting rows' own source that are given up as unfamiliar."""
+_PENALTIES = (0.3, 0.02)  # for noisy labels and for clean ones; between them, the temperature does the rest
+_BIAS_SCALE = 0.3  # the bias is a weight on this constant, so that the one penalty keeps it finite too
+_ITERATIONS = 80
+_CENTRES = 48
+_ROWS_A_CENTRE = 6
+_LEAST_LIKENESS = 0.01
+_DIGITS = 5
+
+
+@dataclass(frozen=True)
+class Embedded:
+    """The rows' embeddings, and those of the options' own words, which count as one more row of each."""
+
+    vectors: Vectors
+    names: Vectors
+    named: Ints
+    """The outcome that each of `names` stands for."""
+
+    def __getitem__(self, rows: Flags | Ints) -> "Embedded":
+        return replace(self, vectors=self.vectors[rows])
+
+
+def own_words(question: Question) -> dict[int, str]:
+    """What a text of each outcome might say. A bare yes or no says nothing."""
+    texts = (text.replace("_", " ") for text in option_texts(question))
+    if isinstance(question, Noul):
+        texts = (text.partition(": ")[2] for text in texts)
+    return {index: text for index, text in enumerate(texts) if text.strip()}
+
+
+def fit_encoder(embedded: Embedded, targets: Floats) -> tuple[EncoderStage, Hunch]:
+    """The stage, and what it would make of each row had it not seen it. A row's target is a whole distribution."""
+    head, unseen = _fit_head(embedded, targets)
+    familiar, scores = _fit_familiar(embedded, targets.argmax(axis=1))
+    return EncoderStage(step="encoder", head=head, familiar=familiar), Hunch(unseen, scores < familiar.least)
+
+
+def _fit_head(embedded: Embedded, targets: Floats) -> tuple[Head, Floats]:
+    """Logistic regression. Cross-validation chooses its penalty, and a temperature."""
+    rows, outcomes = targets.shape
+    x = np.concatenate([embedded.vectors, embedded.names])
+    usable = x.any(axis=1)  # a row past the encoder's limit has nothing to teach
+    mean = x.sum(axis=0) / max(int(usable.sum()), 1)
+    x = np.column_stack([x - mean, np.full(len(x), _BIAS_SCALE)]).astype(np.float32)
+    y = np.concatenate([targets, np.eye(outcomes)[embedded.named]]).astype(np.float32)
+    folds = np.append(folds_of(targets.argmax(axis=1)), np.full(len(embedded.named), FOLDS))
+    logits = np.zeros((len(_PENALTIES), rows, outcomes))
+    for fold in range(FOLDS):
+        train, test = usable & (folds != fold), np.flatnonzero(folds == fold)
+        weights = None
+        for index, penalty in enumerate(_PENALTIES):
+            weights = _regress(x[train], y[train], penalty, weights)
+            logits[index, test] = x[test] @ weights
+    tempered = [_temper(each, targets) for each in logits]
+    best = int(np.argmin([loss for loss, _ in tempered]))
+    sharpness = tempered[best][1]
+    weights = sharpness * _regress(x[usable], y[usable], _PENALTIES[best], None)
+    packed = Packed.of(weights[:-1].T)
+    bias = (_BIAS_SCALE * weights[-1] - packed.array @ mean).astype(np.float64)
+    return Head(weights=packed, bias=bias.round(_DIGITS).tolist()), normalised(sharpness * logits[best])
+
+
+def _regress(x: Vectors, y: Vectors, penalty: float, start: Vectors | None) -> Vectors:
+    shape = (x.shape[1], y.shape[1])
+
+    def objective(flat: Floats) -> tuple[float, Floats]:
+        weights = flat.reshape(shape).astype(np.float32)
+        logs = log_softmax(x @ weights, axis=1)
+        loss = penalty * (flat @ flat) / 2 - (y * logs).sum(dtype=np.float64)
+        return float(loss), (x.T @ (np.exp(logs) - y)).ravel() + penalty * flat
+
+    first = np.zeros(shape) if start is None else start.astype(np.float64)
+    options = {"maxiter": _ITERATIONS, "ftol": 1e-5, "maxcor": 5}
+    found = minimize(objective, first.ravel(), jac=True, method="L-BFGS-B", options=options)  # type: ignore[call-overload]
+    return np.asarray(found.x.reshape(shape), dtype=np.float32)
+
+
+def _temper(logits: Floats, targets: Floats) -> tuple[float, float]:
+    """The least log loss, and the factor on the logits that gives it. A prior keeps a few rows from moving it far."""
+
+    def loss(log: float) -> float:
+        return float(log * log / 2 - (targets * log_softmax(math.exp(log) * logits, axis=1)).sum())
+
+    found = minimize_scalar(loss, bounds=(-4, 2), method="bounded", options={"xatol": 0.01})
+    return float(found.fun), math.exp(found.x)
+
+
+def _fit_familiar(embedded: Embedded, labels: Ints) -> tuple[Familiar, Vectors]:
+    """Centres of the rows, and each row's score with that row taken out of its own centre."""
+    vectors = np.concatenate([embedded.vectors, embedded.names])
+    groups = _groups(vectors, np.append(labels, embedded.named))
+    sums = np.zeros((groups.max() + 1, vectors.shape[1]), dtype=np.float32)
+    np.add.at(sums, groups, vectors)
+    rows, own = embedded.vectors, groups[: len(labels)]
+    likeness = rows @ unit(sums).T
+    likeness[np.arange(len(rows)), own] = (rows * unit(sums[own] - rows)).sum(axis=1)
+    scores = likeness.max(axis=1)
+    embeddable = scores[rows.any(axis=1)]
+    least = float(np.quantile(embeddable, UNFAMILIAR_SHARE)) if len(embeddable) else 1
+    least = round(min(max(least, _LEAST_LIKENESS), 1 - _LEAST_LIKENESS), _DIGITS)
+    return Familiar(centres=Packed.of(unit(sums)), least=least), scores
+
+
+def _groups(vectors: Vectors, labels: Ints) -> Ints:
+    """One for each label, or several by k-means where labels are few: what the answer "no" covers has no one centre."""
+    groups, made = np.zeros_like(labels), 0
+    for label in np.unique(labels):
+        rows = np.flatnonzero(labels == label)
+        count = max(1, min(round(_CENTRES * len(rows) / len(labels)), len(rows) // _ROWS_A_CENTRE))
+        nearest = np.arange(len(rows)) % count
+        for _ in range(10 if count > 1 else 0):
+            centres = unit(np.eye(count, dtype=np.float32)[nearest].T @ vectors[rows])
+            nearest = (vectors[rows] @ centres.T).argmax(axis=1)
+        _, nearest = np.unique(nearest, return_inverse=True)
+        groups[rows], made = made + nearest, made + int(nearest.max()) + 1
+    return groups
+
+
+def fit_blend(encoder: Floats, letters: Floats, labels: Ints) -> tuple[Blend | None, Floats]:
+    """A blend where it clearly beats the letters alone, and each row's probabilities had that row not been seen.
+
+    Both opinions come cross-validated, and only three numbers are fitted. One regression on the embedding and the
+    letters side by side is swamped by whichever is the weaker.
+    """
+    rows, outcomes = letters.shape
+    if rows < MIN_ROWS:
+        return None, letters
+    # Each opinion already knows how common the labels are, and their sum would count that twice.
+    common = centred(np.bincount(labels, minlength=outcomes) + 1)
+    opinions = np.stack([centred(encoder), centred(letters), np.broadcast_to(common, letters.shape)], axis=2)
+    truth, folds = np.eye(outcomes)[labels], folds_of(labels)
+    unseen = np.empty_like(letters)
+    for fold in range(FOLDS):
+        kept = folds != fold
+        unseen[~kept] = normalised(opinions[~kept] @ _weigh(opinions[kept], truth[kept]))
+    if not clearly_lower(log_losses(unseen, labels), than=log_losses(letters, labels)):
+        return None, letters
+    weights = _weigh(opinions, truth).round(_DIGITS)
+    return Blend(encoder=weights[0], letters=weights[1], bias=(weights[2] * common).round(_DIGITS).tolist()), unseen
+
+
+def _weigh(opinions: Floats, truth: Floats) -> Floats:
+    even = np.array([0.5, 0.5, 0])
+
+    def objective(weights: Floats) -> tuple[float, Floats]:
+        logs, off = log_softmax(opinions @ weights, axis=1), weights - even
+        return float(off @ off / 2 - (truth * logs).sum()), np.tensordot(np.exp(logs) - truth, opinions) + off
+
+    return np.asarray(minimize(objective, even, jac=True, method="L-BFGS-B", bounds=[(0, 4), (0, 4), (-2, 2)]).x)

@@ -1,0 +1,87 @@
+"""A policy's stages, and the climb up them. The server climbs with one row, and calibration replays with all of its."""
+
+from typing import Annotated, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, Field
+
+from oneletter.decide.gates.correction import Correction, Floats
+from oneletter.decide.gates.encoder import Vectors
+from oneletter.decide.gates.head import Blend, Familiar, Head
+from oneletter.wire.reply import ReadStep, Step
+from oneletter.wire.request import Options, Probability
+
+Flags = NDArray[np.bool_]
+
+LADDER: tuple[Step, ...] = ("encoder", "options-first", "read", "reread", "reason")
+_NEVER_ACTS = -1.0
+
+
+class Hunch(NamedTuple):
+    """What the encoder makes of each row."""
+
+    probabilities: Floats
+    unfamiliar: Flags
+
+
+class EncoderStage(BaseModel, frozen=True, extra="forbid"):
+    step: Literal["encoder"]
+    head: Head
+    familiar: Familiar
+    stop: Probability = Field(default=0, description="Below this an answer climbs on, as an unfamiliar text's does.")
+
+    def suits(self, outcomes: int) -> bool:
+        return self.head.suits(outcomes) and self.head.weights.array.shape[1] == self.familiar.centres.array.shape[1]
+
+    def judge(self, embeddings: Vectors) -> Hunch:
+        return Hunch(self.head.apply(embeddings), self.familiar.score(embeddings) < self.familiar.least)
+
+
+class ReadStage(BaseModel, frozen=True, extra="forbid"):
+    step: ReadStep
+    options: Options = Field(description="Exactly what calibration sent, so that a server's defaults cannot alter it.")
+    correction: Correction = Correction()
+    stop: Probability = Field(default=0, description="An answer whose top probability is below this climbs on.")
+    blend: Blend | None = Field(default=None, description="Joins the corrected letters to the encoder's answer.")
+
+    def suits(self, outcomes: int) -> bool:
+        return self.correction.suits(outcomes) and (self.blend is None or len(self.blend.bias) == outcomes)
+
+    def judge(self, letters: Floats, hunch: Hunch | None) -> Floats:
+        """On an unfamiliar text the encoder has no say."""
+        corrected = self.correction.apply(letters)
+        if self.blend is None or hunch is None:
+            return corrected
+        return np.where(hunch.unfamiliar[:, None], corrected, self.blend.apply(hunch.probabilities, corrected))
+
+
+Stage = Annotated[EncoderStage | ReadStage, Field(discriminator="step")]
+
+
+class Climb:
+    """Which rows go on to the next stage, and whose answer stands."""
+
+    def __init__(self, rows: int) -> None:
+        self.climbing = np.ones(rows, dtype=np.bool_)
+        self.stage = np.full(rows, -1)
+        """The last one that each row reached."""
+        self.top = np.zeros(rows)
+        self.late = ~self.climbing
+        self.unfamiliar = ~self.climbing
+        """Where the answer that stands is the encoder's, on a text unlike those it learned from."""
+
+    def take(self, stop: float, top: Floats, late: Flags, unfamiliar: Flags) -> Flags:
+        """Go through one stage. Gives the rows whose answer is now its: after late reasoning, an earlier one stands."""
+        stands = self.climbing & (~late | (self.stage < 0))
+        self.top = np.where(stands, top, self.top)
+        self.unfamiliar = np.where(stands, unfamiliar, self.unfamiliar)
+        self.late = self.late | (self.climbing & late)
+        self.stage = self.stage + self.climbing
+        self.climbing = self.climbing & ((self.top < stop) | self.unfamiliar)
+        return stands
+
+
+def gating(top: Floats, late: Flags, unfamiliar: Flags) -> Floats:
+    """What is compared with the threshold for `act`."""
+    return np.where(late | unfamiliar, _NEVER_ACTS, top)

@@ -1,0 +1,71 @@
+"""A sentence encoder of a few kilobytes, in a real ONNX file: each word has a vector, and a text is their mean."""
+
+import json
+import random
+
+import numpy as np
+
+TOPICS = ["billing", "cards", "loans", "fraud"]
+WORDS = {topic: [topic, *(topic + letter for letter in "abcdefg")] for topic in TOPICS}
+STRANGE = ["weather", "football", "recipe", "holiday"]
+_SPECIAL = ["[UNK]", "[CLS]", "[SEP]"]
+_WIDTH = 16
+
+
+def about(topic, seed, *, clear=0.8, words=5):
+    """Words of which the share `clear` belong to the topic, and the rest to any."""
+    draw = random.Random(f"words {seed}")
+    return " ".join(draw.choice(WORDS[topic if draw.random() < clear else draw.choice(TOPICS)]) for _ in range(words))
+
+
+def write_encoder(folder, *, window=16, seed=0):
+    vocabulary = [*_SPECIAL, *(word for words in WORDS.values() for word in words), *STRANGE]
+    table = np.random.default_rng(seed).normal(scale=0.1, size=(len(vocabulary), _WIDTH))
+    table[: len(_SPECIAL)] *= 0.1
+    for axis, words in enumerate([*WORDS.values(), STRANGE]):
+        table[[vocabulary.index(word) for word in words], axis] += 1
+    folder.mkdir(exist_ok=True)
+    (folder / "model.onnx").write_bytes(_gather(table))
+    (folder / "tokenizer.json").write_text(json.dumps(_tokenizer(vocabulary, window)))
+    return folder
+
+
+def _tokenizer(vocabulary, window):
+    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+    return {
+        "version": "1.0",
+        "truncation": {"direction": "Right", "max_length": window, "strategy": "LongestFirst", "stride": 0},
+        "padding": None,
+        "added_tokens": [{"id": index, "content": token, **flags} for index, token in enumerate(_SPECIAL)],
+        "normalizer": {"type": "Lowercase"},
+        "pre_tokenizer": {"type": "Whitespace"},
+        "post_processor": {"type": "BertProcessing", "cls": ["[CLS]", 1], "sep": ["[SEP]", 2]},
+        "decoder": None,
+        "model": {"type": "WordLevel", "unk_token": "[UNK]", "vocab": {w: i for i, w in enumerate(vocabulary)}},
+    }
+
+
+def _gather(table):
+    """A model of one Gather, in Protocol Buffers. The numbers are those of the fields in onnx.proto."""
+    float32, int64 = 1, 7
+    node = _message((1, b"table"), (1, b"input_ids"), (2, b"last_hidden_state"), (4, b"Gather"))
+    tensor = _message((1, len(table)), (1, _WIDTH), (2, float32), (8, b"table"), (9, table.astype("<f4").tobytes()))
+
+    def value(name, kind):
+        return _message((1, name), (2, _message((1, _message((1, kind))))))
+
+    ends = (11, value(b"input_ids", int64)), (12, value(b"last_hidden_state", float32))
+    return _message((1, 8), (8, _message((2, 13))), (7, _message((1, node), (2, b"tiny"), (5, tensor), *ends)))
+
+
+def _message(*fields):
+    return b"".join(
+        _varint(number << 3) + _varint(value)
+        if isinstance(value, int)
+        else _varint(number << 3 | 2) + _varint(len(value)) + value
+        for number, value in fields
+    )
+
+
+def _varint(number):
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
