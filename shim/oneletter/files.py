@@ -6,7 +6,7 @@ import os
 import re
 import secrets
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import charset_normalizer
 import filelock
 import yaml
 
+from oneletter.documents import TOO_DEEP, from_json_text, from_yaml_text
 from oneletter.errors import UsageError
 
 _MAX_DOCUMENT_BYTES = 32 << 20
@@ -71,48 +72,6 @@ def read_text(path: Path) -> str:
         raise UsageError(f"{path} is not text", "save it as UTF-8") from None
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in found:
-            raise ValueError(f"the key {key!r} appears twice")
-        found[key] = value
-    return found
-
-
-class _Yaml(yaml.SafeLoader):
-    """YAML in which only what JSON would call a number, a boolean or null is one: `no` and `007` stay text."""
-
-    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012 - PyYAML's own class-level table
-
-    def construct_scalar(self, node: yaml.ScalarNode | yaml.MappingNode) -> str:
-        text = str(super().construct_scalar(node))
-        return text.encode("utf-16", "surrogatepass").decode("utf-16")  # joins escaped pairs, and refuses half of one
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        if not all(isinstance(key, yaml.ScalarNode) for key, _ in node.value):
-            raise ValueError(f"line {node.start_mark.line + 1} has a key that is not text")
-        found = _unique([(self.construct_scalar(k), self.construct_object(v, deep=True)) for k, v in node.value])
-        if not any(key.value == "<<" and not key.style for key, _ in node.value):
-            return found
-        merged: dict[str, Any] = {}
-        shared = found.pop("<<")
-        for each in shared if isinstance(shared, list) else [shared]:
-            if not isinstance(each, dict):
-                raise ValueError(f"line {node.start_mark.line + 1}: `<<` takes a mapping, or a list of them")
-            merged |= {key: value for key, value in each.items() if key not in merged}
-        return merged | found
-
-
-for _tag, _pattern in {
-    "null": r"|~|null",
-    "bool": r"true|false",
-    "int": r"-?(0|[1-9]\d*)",
-    "float": r"-?(0|[1-9]\d*)\.\d+",
-}.items():
-    _Yaml.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(rf"({_pattern})\Z"), None)
-
-
 def read_document(path: Path) -> Any:
     """A JSON or YAML file."""
     return parse_document(read_text(path), path)
@@ -121,11 +80,7 @@ def read_document(path: Path) -> Any:
 def parse_document(text: str, path: Path) -> Any:
     """`path` tells JSON from YAML, and is named in a complaint."""
     try:
-        if path.suffix.lower() == ".json":
-            document = json.loads(text, object_pairs_hook=_unique)
-            json.dumps(document, ensure_ascii=False).encode()  # an escape can spell half a surrogate pair
-            return document
-        return yaml.load(text, _Yaml)
+        return from_json_text(text) if path.suffix.lower() == ".json" else from_yaml_text(text)
     except UnicodeError:
         raise UsageError(f"{path} holds half of a surrogate pair, which is not text", "repair that escape") from None
     except json.JSONDecodeError as error:
@@ -133,24 +88,45 @@ def parse_document(text: str, path: Path) -> Any:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UsageError(f"{path}:{line}: not valid YAML: {error.problem}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except RecursionError:
+        raise UsageError(f"{path}: {TOO_DEEP}") from None
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise UsageError(f"{path}: {str(error).splitlines()[0]}") from None
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A temporary path to write, which then takes the place of `path`: the file appears whole or not at all."""
+    """A temporary path to write, which then takes the place of `path`: the file appears whole or not at all.
+
+    A file that is replaced keeps its group and its permissions, and its draft is private meanwhile.
+    """
     draft = path.with_name(f".{secrets.token_hex(4)}.{path.name}")
     try:
+        earlier = path.stat() if path.is_file() else None
+        if earlier:
+            draft.touch(0o600, exist_ok=False)
         yield draft
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
+        if earlier:
+            _keep_access(earlier, draft)
         draft.replace(path)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None
     finally:
         if os.path.lexists(draft):
             draft.unlink()
+
+
+def _keep_access(earlier: os.stat_result, draft: Path) -> None:
+    mode = earlier.st_mode & 0o777
+    if draft.stat().st_gid != earlier.st_gid:
+        try:
+            os.chown(draft, -1, earlier.st_gid)
+        except OSError:
+            mode &= ~0o070  # what one group was allowed must not pass to another
+    with suppress(OSError):  # some file systems have no permissions
+        draft.chmod(mode)
 
 
 @contextmanager

@@ -1,9 +1,10 @@
 """Asking a decision log's requests again, and finding what changed."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
@@ -23,6 +24,8 @@ from oneletter.report.stats import percentile
 from oneletter.wire.record import OPENING, VERSION, Record
 from oneletter.wire.reply import Answer, Gate, Reply
 
+_MOST_JOINTS = 16
+
 
 class Log:
     """A log as it stood when it was opened: the server being asked may be adding to this very file."""
@@ -38,11 +41,12 @@ class Log:
         missing = set(ids)
         for line in read_lines(path):  # all of it first, so that a damaged log costs no model time
             self._lines += 1
-            if (record := _parse(line)) is None:
-                self.cut_lines.append(line.number)
-            elif self._wanted(record):
-                self.count += 1
-                missing.discard(record.id)
+            for record in _records(line):
+                if record is None:
+                    self.cut_lines.append(line.number)
+                elif self._wanted(record):
+                    self.count += 1
+                    missing.discard(record.id)
         if missing:
             raise UsageError(f"{path} has no request {min(missing)}")
         if not self.count:
@@ -50,11 +54,33 @@ class Log:
 
     def __iter__(self) -> Iterator[tuple[int, Record]]:
         for line in islice(read_lines(self._path), self._lines):
-            if (record := _parse(line)) and self._wanted(record):
-                yield line.number, record
+            yield from ((line.number, record) for record in _records(line) if record and self._wanted(record))
 
     def _wanted(self, record: Record) -> bool:
         return not self._ids or record.id in self._ids
+
+
+def _records(line: Line) -> list[Record | None]:
+    """A line holds several where `cat` has joined a log that was cut short to the next."""
+    # A state may hold these bytes too, but what starts there is no whole record that runs to the line's end.
+    for opening in islice(re.finditer(re.escape(OPENING), line.data), _MOST_JOINTS):
+        before, last = line.data[: opening.start()], line.data[opening.start() :]
+        try:
+            record = _parse(replace(line, data=last))
+        except UsageError:
+            continue
+        if record:
+            return [*_before_a_joint(replace(line, data=before)), record]
+    return [_parse(line)]
+
+
+def _before_a_joint(line: Line) -> list[Record | None]:
+    try:
+        return _records(line) if line.data.strip() else []
+    except UsageError:
+        if not line.data.startswith(OPENING[:1]):
+            raise
+        return [None]  # one cut record after another
 
 
 def _parse(line: Line) -> Record | None:

@@ -9,9 +9,24 @@ from oneletter.decide.retrying import PROBE, Retrying
 from oneletter.errors import InvalidRequest, TooLarge, Unanswerable, UsageError
 from oneletter.tables.cells import as_text
 from oneletter.tables.state import is_blank
+from oneletter.wire.reply import Reply, Traits
 from oneletter.wire.request import Text
 
 PROFILE = "the server's profile"
+_TRAITS = "the model's checkpoint, or how it is read,"
+
+
+def _spelt(traits: Traits | None) -> str:
+    return json.dumps(traits or {}, sort_keys=True)
+
+
+def _origin(reply: Reply) -> dict[str, str]:
+    """A proxy can move a run to another server with no failure, so each reply is held to what the run began with."""
+    facts = {"the model that replies": reply.x_fingerprint or reply.model, _TRAITS: _spelt(reply.x_traits)}
+    # A server of the first release gates its answers without naming the profile.
+    if reply.x_profile or not any(answer.x_gate or answer.x_certified is False for answer in reply.answers.values()):
+        facts[PROFILE] = reply.x_profile or ""
+    return facts
 
 
 def unaskable(state: Text) -> Verdict | None:
@@ -42,6 +57,7 @@ class Asker:
                 "the model or its prompt": f"{card.model} {card.fingerprint}",
                 PROFILE: str(card.settings.get("profile") or ""),
                 "a setting of the server": json.dumps(card.settings, sort_keys=True),
+                _TRAITS: _spelt(card.traits),
             }
         )
 
@@ -60,7 +76,7 @@ class Asker:
 
     async def _decide(self, state: Text) -> Verdict:
         reply = await self._decider.decide(self._job.request(state))
-        self._bind({"the model that replies": reply.x_fingerprint or reply.model})
+        self._bind(_origin(reply))
         self._questions_work = True
         return Verdict.of(reply, self._job.questions)
 

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from pydantic import TypeAdapter, ValidationError
+
 from oneletter.batch.verdict import Verdict
 from oneletter.errors import UsageError
 from oneletter.files import check_version
@@ -44,9 +46,23 @@ class Journal:
             self._db.execute("DELETE FROM facts")
             self._db.execute("DELETE FROM states")
             self._facts.clear()
+        self._check_verdicts()
         self.bind(identity)
         self._db.execute("UPDATE states SET verdict = NULL, retry = 0 WHERE retry")
         self._db.execute("DELETE FROM facts WHERE name = 'finished'")
+
+    def _check_verdicts(self) -> None:
+        """Before any work: SQLite keeps no checksums, so damage inside a value shows only when it is parsed."""
+        shape, widths = TypeAdapter(Verdict), set()
+        for (data,) in self._db.execute("SELECT verdict FROM states WHERE verdict NOT NULL"):
+            try:
+                verdict = shape.validate_json(data, strict=True)
+            except ValidationError:
+                raise _damaged(self.path) from None
+            if not verdict.error:
+                widths.add(len(verdict.decisions))
+        if 0 in widths or len(widths) > 1 or self._db.execute("PRAGMA integrity_check(1)").fetchone() != ("ok",):
+            raise _damaged(self.path)
 
     def bind(self, facts: Mapping[str, str]) -> None:
         """Note facts that every verdict depends on, and refuse one that differs from what was noted before."""
@@ -101,7 +117,10 @@ def open_journal(path: Path) -> Iterator[Journal]:
     """The journal at `path`, locked against other runs. One that is spent or holds no verdict is removed."""
     try:
         with closing(sqlite3.connect(path.absolute(), timeout=0)) as db:
-            _prepare(path, db)
+            try:
+                _prepare(path, db)
+            except UnicodeError:  # SQLite's complaint quotes the damaged schema
+                raise _damaged(path) from None
             journal = Journal(path, db)
             try:
                 yield journal
@@ -142,6 +161,10 @@ def _explained(path: Path, error: sqlite3.Error) -> UsageError:
     code = getattr(error, "sqlite_errorname", "")
     if code.startswith("SQLITE_BUSY"):
         return UsageError(f"another run is using {path}", "wait for it, or choose another --out")
-    if code.startswith(("SQLITE_NOTADB", "SQLITE_CORRUPT")):
-        return UsageError(f"{path} is damaged or not a oneletter journal", "delete it to start again")
+    if not code or code.startswith(("SQLITE_NOTADB", "SQLITE_CORRUPT", "SQLITE_ERROR", "SQLITE_CONSTRAINT")):
+        return _damaged(path)
     return UsageError(f"cannot write {path}: {error}", "free some disk space, and the same command resumes")
+
+
+def _damaged(path: Path) -> UsageError:
+    return UsageError(f"{path} is damaged or not a oneletter journal", "delete it to start again")

@@ -35,12 +35,19 @@ class ResultsFile:
         if row.fingerprint and not self.manifest.fingerprint:
             self.save(fingerprint=row.fingerprint)
 
-    def stranger(self, row: ResultRow) -> str | None:
-        """Why the row cannot join this run, if another model or prompt answered it."""
+    def stranger(self, row: ResultRow, reply: Mapping[str, object]) -> str | None:
+        """Why the row cannot join this run, if another model, prompt or profile answered it."""
         if row.fingerprint and self.manifest.fingerprint not in (None, row.fingerprint):
             return f"the server's fingerprint changed from {self.manifest.fingerprint} to {row.fingerprint}"
         if row.ok and self.models and row.model not in self.models:
             return f"the server's model changed from {min(self.models)} to {row.model}"
+        card = self.manifest.server or {}
+        if row.ok and "traits" in card:
+            if (reply.get("x_traits") or {}) != card["traits"]:
+                return "the model's checkpoint, or how it is read, changed"
+            # A server of the first release does not name its profile, and a raw request follows none.
+            if reply.get("x_profile") not in (None, card.get("settings", {}).get("profile")):
+                return "the server's profile changed"
         return None
 
     def append(self, row: ResultRow) -> None:
@@ -66,6 +73,12 @@ class ResultsFile:
         self.save(n_retried=retried, finished_utc=None)
 
 
+def _cards_differ(old: Mapping[str, object], new: Mapping[str, object]) -> bool:
+    """The first release kept no traits, and kept the default model's card whichever model was asked."""
+    same_model = old.get("model") == new.get("model")
+    return same_model and any(old[part] != new.get(part) for part in ("settings", "traits") if part in old)
+
+
 def _difference(old: Manifest, new: Manifest, *, answered: bool) -> str | None:
     """How two runs differ. Until something has answered, a wrong address or model name may still be put right."""
     known = bool(old.fingerprint and new.fingerprint)
@@ -78,8 +91,7 @@ def _difference(old: Manifest, new: Manifest, *, answered: bool) -> str | None:
         "the options in another order": answered and old.requests_hash != new.requests_hash,
         "another model or prompt": answered and known and old.fingerprint != new.fingerprint,
         "another --endpoint": answered and not known and old.endpoint != new.endpoint,
-        "other server settings": answered
-        and bool(old.server and new.server and old.server.get("settings") != new.server.get("settings")),
+        "other server settings": answered and _cards_differ(old.server or {}, new.server or {}),
     }
     return next((what for what, differs in differences.items() if differs), None)
 

@@ -8,6 +8,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlencode
 
 from pydantic import ValidationError
 
@@ -48,10 +49,11 @@ class BenchPlan:
     hardware: str | None = None
 
 
-async def _card(http: Http) -> Card | None:
-    """A oneletter server's description of itself. A peer has none."""
+async def _card(http: Http, model: str | None) -> Card | None:
+    """A oneletter server's description of the model that it answers that name with. A peer has none."""
+    path = f"/health?{urlencode({'model': model})}" if model else "/health"
     try:
-        return Card.model_validate_json((await http.get("/health", timeout_s=_PROBE_TIMEOUT_S)).body)
+        return Card.model_validate_json((await http.get(path, timeout_s=_PROBE_TIMEOUT_S)).body)
     except ValidationError:
         return None
 
@@ -75,7 +77,7 @@ def _manifest(plan: BenchPlan, url: str, model: str, card: Card | None) -> Manif
         method=plan.method,
         endpoint=url,
         requested_model=model,
-        fingerprint=card.fingerprint if card and model not in card.other_models else None,
+        fingerprint=card.fingerprint if card else None,
         server=card.model_dump(mode="json") if card else None,
         request_options=plan.options,
         max_tokens=None if plan.method == "readout" else plan.max_tokens,
@@ -100,14 +102,14 @@ class _Runner:
 
     async def work(self, task: Task) -> None:
         """One try, by the harness's rule: a failure is a result."""
-        row = await self._ask(task)
+        row, reply = await self._ask(task)
         self.last_error = row.error or self.last_error
-        if not (stop := self.journal.stranger(row)):
+        if not (stop := self.journal.stranger(row, reply)):
             self.journal.append(row)
             self.advance()
         self.stopped = self.stopped or stop or self.rules.verdict(row)
 
-    async def _ask(self, task: Task) -> ResultRow:
+    async def _ask(self, task: Task) -> tuple[ResultRow, dict[str, Any]]:
         request, response, started = self.asker.body(task), None, time.perf_counter()
         try:
             response = await self.http.post(self.asker.path, request)
@@ -119,7 +121,7 @@ class _Runner:
             reading = self._read(task, response, body)
         said = body if isinstance(body, dict) else {}
         status = response.status if response else None
-        return ResultRow(
+        row = ResultRow(
             **task_fields(task),
             **harness.judge(task, reading.probabilities),
             ts=time.time(),
@@ -140,6 +142,7 @@ class _Runner:
             extras=reading.extras,
             hit_cap=reading.hit_cap,
         )
+        return row, said
 
     def _read(self, task: Task, response: Response, body: object) -> Returned:
         if response.status != 200:
@@ -154,7 +157,11 @@ class _Runner:
         raw = json.dumps(exchange, ensure_ascii=False).encode()
         if self.plan.raw_dir:
             self.plan.raw_dir.mkdir(parents=True, exist_ok=True)
-            (self.plan.raw_dir / f"{hashlib.sha256(task.id.encode()).hexdigest()}.json").write_bytes(raw)
+            path = self.plan.raw_dir / f"{hashlib.sha256(task.id.encode()).hexdigest()}.json"
+            try:
+                path.write_bytes(raw)
+            except OSError as error:
+                raise UsageError(f"cannot write {path}: {error.strerror}") from None
         return hashlib.sha256(raw).hexdigest()
 
 
@@ -172,7 +179,7 @@ async def run(plan: BenchPlan, progress: Progress = SILENT) -> Manifest:
     async with aclosing(Http(plan.endpoint, key=plan.key, timeout_s=plan.timeout_s)) as http:
         asker: Native | Written
         if plan.method == "readout":
-            card, asker = await _card(http), Native(plan.model or "jev-latest", plan.options)
+            card, asker = await _card(http, plan.model), Native(plan.model or "jev-latest", plan.options)
         else:
             model = plan.model or await _chat_model(http)
             card, asker = None, Written(model, plan.method == "reasoned", plan.max_tokens)

@@ -29,6 +29,7 @@ MAX_OPTIONS = 255
 MAX_LEVELS = 26
 MAX_ORDERS = 16
 _MAX_PROBLEMS = 20
+_MAX_LISTED = 5000  # pydantic lists all of its findings or none, at a kilobyte each
 _MAX_ASSETS = 64  # a model's own limit is lower, and is checked where images are opened
 _MEANT_FOR_INSTRUCTIONS = ("instructions", "question", "questiontext", "prompt", "query", "ask")
 _KEYS_WEIGHED = 10  # of a question that has no instructions; comparing spellings is slow
@@ -81,6 +82,14 @@ class _Closed(BaseModel):
     """A part where an unknown field is a typing mistake that would silently change the answer."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _enough_to_refuse(cls, data: object) -> object:
+        """More keys than there are fields are sure to be refused, and a complaint about each would take far more."""
+        if isinstance(data, dict) and len(data) > (most := len(cls.model_fields) + _MAX_PROBLEMS):
+            return dict(islice(data.items(), most))
+        return data
 
 
 class Sides(_Closed):
@@ -221,6 +230,8 @@ def validate(parse: Callable[[object], T], data: object) -> T:
     try:
         return parse(data)
     except ValidationError as error:
+        if error.error_count() > _MAX_LISTED:
+            raise InvalidRequest.at((), f"{error.error_count():,} fields are wrong or unknown", "too_long") from None
         found = error.errors(include_url=False, include_input=False)[:_MAX_PROBLEMS]
         raise InvalidRequest([_problem(each) for each in found]) from None
 

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-from oneletter.server.dialects.translating import CLOSED, Loc, extras_of, json_type, one_of
-from oneletter.wire.reply import Extras, NoulAnswer, Reply, Usage
+from oneletter.server.dialects.translating import CLOSED, Loc, extras_of, json_type, one_of, origin_of
+from oneletter.wire.reply import Extras, NoulAnswer, Reply, Traits, Usage
 from oneletter.wire.request import Noul, Options, Probability, Request
 
 MAX_ANSWER_CHARACTERS = 100_000
@@ -111,6 +111,8 @@ class EvaluateReply(BaseModel):
     model: str | None = Field(default=None, description="Left out where no rubric was asked for.")
     usage: Usage
     x_fingerprint: str | None = None
+    x_traits: Traits | None = None
+    x_profile: str | None = None
 
     @classmethod
     def of(cls, checks: dict[Check, Checked], reply: Reply | None, threshold: float) -> "EvaluateReply":
@@ -125,5 +127,5 @@ class EvaluateReply(BaseModel):
             rubrics=rubrics,
             model=reply.model if reply else None,
             usage=reply.usage if reply else Usage(),
-            x_fingerprint=reply.x_fingerprint if reply else None,
+            **origin_of(reply),
         )

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
 
 from oneletter.server.dialects.translating import json_type, one_of
-from oneletter.wire.reply import Extras
+from oneletter.wire.reply import Extras, Traits
 from oneletter.wire.request import MAX_LEVELS, MAX_OPTIONS, MAX_QUESTIONS, Options, Probability, Text
 
 _MAX_ITEMS = 10_000
@@ -54,7 +54,7 @@ else:
         input_json=JsonPart,
         input_image=ImagePart,
     )
-    _Parts = Annotated[list[Part], Field(max_length=_MAX_ITEMS)]
+    _Parts = Annotated[list[Part], Field(max_length=_MAX_ITEMS, fail_fast=True)]
     Content = one_of(json_type, "Input should be a string or an array of parts", str=str, list=_Parts)
     Value = one_of(json_type, "Input should be a string or a boolean", str=str, bool=bool)
 
@@ -129,7 +129,7 @@ else:
         custom_tool_call=CustomToolCall,
         function_call_output=ToolOutput,
     )
-    _Items = Annotated[list[Item], Field(min_length=1, max_length=_MAX_ITEMS)]
+    _Items = Annotated[list[Item], Field(min_length=1, max_length=_MAX_ITEMS, fail_fast=True)]
     Input = one_of(json_type, "Input should be a string or an array of items", str=str, list=_Items)
     AnyQuestion = one_of(
         _type,
@@ -223,7 +223,9 @@ class Decision(BaseModel):
     model: str
     answers: list[Decided]
     usage: DecisionUsage
-    x_fingerprint: str | None
+    x_fingerprint: str | None = None
+    x_traits: Traits | None = None
+    x_profile: str | None = None
 
     def to_json(self) -> bytes:
         """An unnamed answer has a null name, while those of our additions that do not apply are left out."""

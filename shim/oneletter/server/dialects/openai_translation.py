@@ -5,7 +5,7 @@ import json
 
 from oneletter.errors import ContextOverflow, InvalidRequest, OneletterError
 from oneletter.server.dialects import openai
-from oneletter.server.dialects.translating import Loc, extras_of
+from oneletter.server.dialects.translating import Loc, extras_of, origin_of
 from oneletter.wire.reply import Answer, ChoiceAnswer, NoulAnswer, Reply, ScoreAnswer
 from oneletter.wire.request import Asset, Choice, Noul, Question, Request, Score, Text
 
@@ -40,7 +40,7 @@ class Translation:
                 input_tokens_details=openai.InputDetails(cached_tokens=cached, cache_write_tokens=0),
                 output_tokens_details=openai.OutputDetails(reasoning_tokens=usage.x_reasoning_tokens or 0),
             ),
-            x_fingerprint=reply.x_fingerprint,
+            **origin_of(reply),
         )
 
     def locate(self, loc: Loc) -> Loc:

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field, field_validator
 
-from oneletter.server.dialects.translating import CLOSED, Loc, extras_of
-from oneletter.wire.reply import ChoiceAnswer, Extras, Reply, Usage
+from oneletter.server.dialects.translating import CLOSED, Loc, extras_of, origin_of
+from oneletter.wire.reply import ChoiceAnswer, Extras, Reply, Traits, Usage
 from oneletter.wire.request import MAX_OPTIONS, Choice, Options, Probability, Request, Text
 
 _ID = "answer"
@@ -45,6 +45,8 @@ class _Pick(BaseModel):
     probabilities: dict[str, Probability]
     usage: Usage
     x_fingerprint: str | None = None
+    x_traits: Traits | None = None
+    x_profile: str | None = None
 
 
 class ScoreReply(Extras, _Pick):
@@ -58,6 +60,6 @@ class ScoreReply(Extras, _Pick):
             confidence=answer.confidence,
             probabilities=answer.probabilities,
             usage=reply.usage,
-            x_fingerprint=reply.x_fingerprint,
+            **origin_of(reply),
             **extras_of(answer),
         )

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Union
 from pydantic import ConfigDict, Discriminator, Tag
 
 from oneletter.errors import InvalidRequest
-from oneletter.wire.reply import Extras
+from oneletter.wire.reply import Extras, Reply
 
 Loc = tuple[str | int, ...]
 
@@ -43,6 +43,11 @@ def located(locate: Callable[[Loc], Loc] = lambda loc: loc) -> Iterator[None]:
         )
         error.cause, error.fix = "; ".join(map(str, error.problems)), None
         raise
+
+
+def origin_of(reply: Reply | None) -> dict[str, Any]:
+    """What answered, beside the model's name."""
+    return reply.model_dump(include={"x_fingerprint", "x_traits", "x_profile"}, exclude_none=True) if reply else {}
 
 
 def extras_of(answer: Extras) -> dict[str, Any]:

@@ -1,0 +1,77 @@
+"""A journal that the disk has damaged, and a run that a proxy moves to another server."""
+
+import random
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from oneletter.batch.journal import open_journal
+from oneletter.batch.verdict import Ruling, Verdict
+from oneletter.errors import UsageError
+from oneletter.wire.reply import Reply
+from tests.batch.test_resume import TEXTS, stop_part_way
+
+JOURNAL = Path("out.csv.journal")
+
+
+@pytest.mark.parametrize("verdict", [b"{", b"[[],null,false]", b'[[["sales",0.9,null]],null,false]', b"[7,8,9]", 5])
+def test_a_damaged_verdict_is_named_before_any_work_and_restart_gets_past_it(desk, verdict):
+    stop_part_way(desk)
+    with closing(sqlite3.connect(JOURNAL)) as db, db:
+        db.execute("UPDATE states SET verdict = ? WHERE rowid = 1", (verdict,))
+    asked, result = len(desk.stub.requests), desk.run()
+    assert (result.code, len(desk.stub.requests)) == (2, asked) and f"{JOURNAL} is damaged" in result.err
+    assert desk.run("--restart").code == 0
+
+
+def test_a_journal_with_any_byte_changed_opens_or_gives_a_message(tmp_path):
+    path, keys, lots = tmp_path / JOURNAL, [b"%016d" % number for number in range(5)], random.Random(0)
+    with open_journal(path) as journal:
+        journal.begin({"the input": "abc"})
+        journal.plan(keys)
+        for key in keys:
+            journal.record(key, Verdict((Ruling("yes", 0.5, "act"),)))
+        journal.save()
+    whole, refused = path.read_bytes(), 0
+    for place in lots.sample([place for place, byte in enumerate(whole) if byte], 200):
+        path.write_bytes(whole[:place] + lots.randbytes(1) + whole[place + 1 :])
+        try:
+            with open_journal(path) as journal:
+                journal.begin({"the input": "abc"})
+                journal.plan(keys)
+                assert all(len(each.decisions) == 1 for each in map(journal.get, keys) if each)
+        except UsageError as error:
+            refused += 1
+            assert str(path) in error.message
+    assert refused > 100
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "said"),
+    [
+        ({"x_profile": "a"}, {"x_profile": "b"}, "profile has changed"),
+        ({}, {"x_profile": "b"}, "profile has changed"),
+        ({}, {"x_traits": {"read": "top-k"}}, "how it is read, has changed"),
+    ],
+)
+def test_a_run_that_is_moved_with_no_failure_does_not_mix_answers(desk, monkeypatch, first, then, said):
+    def marked(reply):
+        marks = first if len(desk.stub.answered) < 100 else then
+        return reply.model_copy(update=marks).model_dump_json(exclude_none=True).encode()
+
+    monkeypatch.setattr(Reply, "to_json", marked)
+    desk.stub.settings = {"profile": first["x_profile"]} if first else {}
+    desk.table(TEXTS)
+    result = desk.run()
+    assert result.code == 2 and said in result.err and "out.csv" not in desk.files()
+
+
+def test_a_rerun_keeps_the_output_private(desk):
+    desk.table(["one"])
+    for name in ("out.csv", "out.xlsx"):
+        assert desk.run(out=name).code == 0
+        Path(name).chmod(0o600)
+        assert desk.run(out=name).code == 0
+        assert Path(name).stat().st_mode & 0o777 == 0o600
