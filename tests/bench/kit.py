@@ -73,7 +73,8 @@ def serving():
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.send(*((200, peer.pages[self.path]) if self.path in peer.pages else (404, {})))
+            page = peer.pages.get(self.path, peer.pages.get(self.path.partition("?")[0]))
+            self.send(*((404, {}) if page is None else (200, page)))
 
         def do_POST(self):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
