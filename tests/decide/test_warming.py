@@ -97,7 +97,7 @@ def test_a_busy_dense_model_is_not_taken_for_a_hybrid(start_shim, fake, monkeypa
 
 
 def test_an_evicted_state_is_saved_again(start_shim, fake):
-    fake.hybrid, fake.cache_step = True, 64
+    fake.hybrid, fake.cache_step = True, 8  # shorter than a question, so that no read saves the state by chance
     shim = settled(start_shim, fake, max_reads=2)
     evicting(fake, lambda number: number == 10)
     times, ahead = ask(shim, fake, 3000, questions=40)

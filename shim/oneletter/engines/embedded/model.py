@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from PIL import Image, ImageOps
 
 from oneletter.engines.embedded.loading import load
 from oneletter.engines.embedded.passes import Passes
-from oneletter.engines.engine import Chat, Cost, Picture, Prompt, Reading, Thought
+from oneletter.engines.engine import Chat, Cost, Picture, Prompt, Reading, Thought, Tokens
 from oneletter.errors import EngineError
 from oneletter.settings import Settings
 
@@ -76,11 +77,18 @@ class EmbeddedModel:
         written: list[int] = []
         finished = False
         while not finished and len(written) < max_tokens:
-            fed = (int((await self._run(partial(self._passes.extend, cache, fed))).argmax()),)
+            fed = (int((await self._extend(cache, fed)).argmax()),)
             written += fed
             finished = fed[0] in ends or stop in self._loaded.tokenizer.decode(written[-8:])
         text = self._loaded.tokenizer.decode([token for token in written if token not in ends])
         return Thought(text.partition(stop)[0], finished, Cost(len(prompt), 0, len(written)))
+
+    async def _extend(self, cache: Any, tokens: Tokens) -> torch.Tensor:
+        left = threading.Event()
+        try:
+            return await self._run(partial(self._passes.extend, cache, tokens, lambda: not left.is_set()))
+        finally:
+            left.set()
 
     async def _run(self, job: Callable[[], T]) -> T:
         try:
@@ -119,8 +127,11 @@ class EmbeddedModel:
         return batch
 
     def _read_batch(self, batch: list[_Waiting]) -> list[Reading]:
-        shared = batch[0].prompt.shared
-        rows, cached = self._passes.read(shared, [waiting.prompt.own for waiting in batch], batch[0].prompt.sticky)
+        def wanted() -> bool:
+            return not all(waiting.result.cancelled() for waiting in batch)
+
+        shared, branches = batch[0].prompt.shared, [waiting.prompt.own for waiting in batch]
+        rows, cached = self._passes.read(shared, branches, batch[0].prompt.sticky, wanted)
         return [
             Reading(row[list(waiting.tokens)].tolist(), Cost(len(waiting.prompt), len(shared) if index else cached))
             for index, (waiting, row) in enumerate(zip(batch, rows, strict=True))

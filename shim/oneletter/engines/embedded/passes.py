@@ -6,7 +6,7 @@ each other. Sliding windows and recurrent layers ignore such a mask, so there ea
 
 import copy
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,9 +15,21 @@ from transformers import DynamicCache
 from oneletter.engines.engine import Tokens
 
 _STEP_TOKENS = 1024  # bounds the mask's memory
+_CPU_STEP_TOKENS = 256  # and the seconds spent on a caller who has left
 _KEPT_STATES = 8
 _KEPT_QUESTIONS = 32  # counted apart, so that passing states do not push out the pages of a long list
 _KEPT_TOKENS = 16384
+
+
+class Unwanted(Exception):
+    """Nobody waits for the result any more. The cache has gained `fed` tokens."""
+
+    def __init__(self, fed: int) -> None:
+        self.fed = fed
+
+
+def _always() -> bool:
+    return True
 
 
 class Passes:
@@ -25,36 +37,51 @@ class Passes:
         self._network = network
         self._kept: OrderedDict[Tokens, Any] = OrderedDict()
         self._questions: set[Tokens] = set()
+        self._step = _CPU_STEP_TOKENS if network.device.type == "cpu" else _STEP_TOKENS
+        self._offsets = [module for module in network.modules() if hasattr(module, "rope_deltas")]
         self.packs = self._honours_masks()
 
-    def read(self, shared: Tokens, branches: Sequence[Tokens], state: bool = True) -> tuple[list[torch.Tensor], int]:
+    def read(
+        self, shared: Tokens, branches: Sequence[Tokens], state: bool = True, wanted: Callable[[], bool] = _always
+    ) -> tuple[list[torch.Tensor], int]:
         """The logprobs after each branch, and how many of the shared tokens, a state or a question, were cached."""
         cache, cached = self._recall(shared)
-        if self.packs:
-            trunk = shared[cached:]
-            ahead = len(trunk) // _STEP_TOKENS * _STEP_TOKENS
-            if len(branches) == 1:
-                rows = [self.extend(cache, trunk + branches[0])]
-            else:
-                if ahead:
-                    self.extend(cache, trunk[:ahead])
-                rows = self._packed(cache, trunk[ahead:], branches)
-            cache = self._first(cache, len(shared))
-        else:
-            if cached < len(shared):
-                self.extend(cache, shared[cached:])
-            rows = [self.extend(copy.deepcopy(cache), branch) for branch in branches]
+        trunk = shared[cached:]
+        try:
+            if self.packs:
+                rows = self._together(cache, trunk, branches, wanted)
+            elif trunk:
+                self.extend(cache, trunk, wanted)
+        except Unwanted as stop:  # a caller who timed out will ask again, and can carry on from here
+            self._keep(shared[: cached + stop.fed], cache, state)
+            raise
         self._keep(shared, cache, state)
+        if not self.packs:
+            rows = [self.extend(copy.deepcopy(cache), branch, wanted) for branch in branches]
         return rows, cached
 
     def new_cache(self) -> Any:
         return DynamicCache(config=self._network.config.get_text_config())
 
-    def extend(self, cache: Any, tokens: Tokens) -> torch.Tensor:
+    def extend(self, cache: Any, tokens: Tokens, wanted: Callable[[], bool] = _always) -> torch.Tensor:
         """Add tokens to a cache, and give the logprobs of the next one."""
-        for start in range(0, len(tokens), _STEP_TOKENS):
-            logprobs = self._forward(cache, tokens[start : start + _STEP_TOKENS], logits_to_keep=1)
+        for start in range(0, len(tokens), self._step):
+            if not wanted():
+                raise Unwanted(start)
+            logprobs = self._forward(cache, tokens[start : start + self._step], logits_to_keep=1)
         return logprobs[-1]
+
+    def _together(
+        self, cache: Any, trunk: Tokens, branches: Sequence[Tokens], wanted: Callable[[], bool]
+    ) -> list[torch.Tensor]:
+        if len(branches) == 1:
+            return [self.extend(cache, trunk + branches[0], wanted)]
+        ahead = len(trunk) // self._step * self._step
+        if ahead:
+            self.extend(cache, trunk[:ahead], wanted)
+        if not wanted():
+            raise Unwanted(ahead)
+        return self._packed(cache, trunk[ahead:], branches)
 
     def _packed(self, cache: Any, trunk: Tokens, branches: Sequence[Tokens]) -> list[torch.Tensor]:
         device, past = self._network.device, cache.get_seq_length()
@@ -74,13 +101,16 @@ class Passes:
         return list(logprobs)
 
     def _forward(self, cache: Any, tokens: Tokens, **arguments: object) -> torch.Tensor:
+        for module in self._offsets:  # Qwen's models would shift this text's positions by the last image that they saw
+            module.rope_deltas = None
         ids = torch.tensor([tokens], device=self._network.device)
         output = self._network(input_ids=ids, cache=cache, use_cache=True, **arguments)
         return torch.log_softmax(output.logits[0].float(), dim=-1).cpu()
 
     def _recall(self, shared: Tokens) -> tuple[Any, int]:
         if not self.packs:
-            return (self._kept.pop(shared), len(shared)) if shared in self._kept else (self.new_cache(), 0)
+            start = max((kept for kept in self._kept if shared[: len(kept)] == kept), key=len, default=())
+            return (self._kept.pop(start), len(start)) if start else (self.new_cache(), 0)
         best = max(self._kept, key=lambda kept: _common_length(kept, shared), default=())
         length = _common_length(best, shared)
         return (self._first(self._kept[best], length) if length else self.new_cache()), length
@@ -93,7 +123,9 @@ class Passes:
         return part
 
     def _keep(self, shared: Tokens, cache: Any, state: bool) -> None:
-        self._kept[shared] = cache
+        if not shared:
+            return
+        self._kept[shared] = self._first(cache, len(shared)) if self.packs else cache
         self._kept.move_to_end(shared)
         if not state:
             self._questions.add(shared)
