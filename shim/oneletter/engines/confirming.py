@@ -19,24 +19,24 @@ class Lookout(Generic[S]):
 
     def __init__(self, look: Callable[[], Coroutine[Any, Any, S]]) -> None:
         self._look = look
-        self._afresh = Afresh(self._update)
+        self.afresh = Afresh(self._update)
         self._trusted_until = 0.0
         self.seen: S | None = None
 
     async def current(self) -> S:
         if self.seen is not None and time.monotonic() < self._trusted_until:
             return self.seen
-        return await self._afresh()
+        return await self.afresh()
 
     async def confirm(self, seen: S) -> bool:
         """Whether every look has found `seen`, up to one that begins after this call. Callers share that look."""
-        return await self._afresh() is seen
+        return await self.afresh() is seen
 
     def distrust(self) -> None:
         self._trusted_until = 0
 
     async def aclose(self) -> None:
-        await self._afresh.aclose()
+        await self.afresh.aclose()
 
     async def _update(self) -> S:
         try:

@@ -22,6 +22,8 @@ class ModelInfo:
     exact: bool = True
     """False where reads are constrained to the labels and renormalised, so that label mass is unknown."""
     vision: bool = False
+    keeps_states: bool = False
+    """Whether the engine itself sees to it that a shared prefix is computed once."""
 
     @property
     def traits(self) -> Traits:

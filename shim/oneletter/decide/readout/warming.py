@@ -26,7 +26,7 @@ class Warming:
     def __init__(self, model: Model, mode: Literal["auto", "always", "never"], filler: Sequence[int]) -> None:
         """`filler` is any ordinary tokens, to build a probe from."""
         self._model = model
-        self._mode = "never" if model.info.engine == "embedded" else mode
+        self._mode = "never" if model.info.keeps_states else mode
         self._filler = filler
         self._probe = Shared(self._classify)
         self._kind: Literal["dense", "fine", "missed", "silent"] = "missed"

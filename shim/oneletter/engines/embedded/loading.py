@@ -43,7 +43,7 @@ def load(settings: Settings) -> Loaded:
     except (OSError, ValueError, RuntimeError, AssertionError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise SetupError(f"cannot load {name}", f"check its name or folder, and SHIM_DEVICE: {cause}") from None
-    info = ModelInfo(name, source, "embedded", context, _MAX_IDS, vision=processor is not None)
+    info = ModelInfo(name, source, "embedded", context, _MAX_IDS, vision=processor is not None, keeps_states=True)
     return Loaded(info, network, tokenizer, processor)
 
 
