@@ -1,7 +1,6 @@
 """Labelled rows from the user's tables, with duplicates counted once."""
 
 import json
-import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -10,6 +9,7 @@ from oneletter.files import digest
 from oneletter.tables.labelled import labelled_rows
 from oneletter.tables.review import is_review
 from oneletter.tables.table import Table
+from oneletter.unicode import normalize
 from oneletter.wire.request import Question, Text
 
 
@@ -37,7 +37,7 @@ def _folded(value: object) -> object:
         return sorted(json.dumps([key, _folded(each)]) for key, each in value.items())
     if isinstance(value, list):
         return [_folded(each) for each in value]
-    return " ".join(unicodedata.normalize("NFKC", str(value)).casefold().split())
+    return " ".join(normalize("NFKC", str(value)).casefold().split())
 
 
 @dataclass

@@ -87,12 +87,12 @@ class ToolOutput(_Posted):
     output: Content
 
 
-class _Asked(_Posted):
+class _PostedQuestion(_Posted):
     instructions: Content
     name: str | None = None
 
 
-class PredicateQuestion(_Asked):
+class PredicateQuestion(_PostedQuestion):
     type: Literal["predicate"]
 
 
@@ -101,7 +101,7 @@ class Option(_Posted):
     description: str | None = None
 
 
-class ChoiceQuestion(_Asked):
+class ChoiceQuestion(_PostedQuestion):
     type: Literal["choice"]
     choices: list[Option] = Field(min_length=1, max_length=MAX_OPTIONS)
 
@@ -111,7 +111,7 @@ class Level(_Posted):
     description: str | None = None
 
 
-class ScoreQuestion(_Asked):
+class ScoreQuestion(_PostedQuestion):
     type: Literal["score"]
     levels: list[Level] = Field(min_length=1, max_length=MAX_LEVELS)
 
