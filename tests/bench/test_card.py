@@ -2,7 +2,7 @@ import json
 
 from tests.bench.kit import agreeable, read_lines, task, write_lines
 
-CARD = {"limits": {"questions": 9, "options": 9, "levels": 9}, "engine": "vllm", "read": "exact"}
+CARD = {"limits": {"questions": 9, "options": 9, "levels": 9}, "engine": "vllm", "read": "exact", "traits": {}}
 
 
 def run(command, peer, tmp_path, *flags):

@@ -121,16 +121,17 @@ class Calibration:
             findings = [self._finding(name, {}, None, embeddings, goal) for name in self.questions]
             source = Source(model=embeddings.pin.name, fingerprint=embeddings.pin.fingerprint)
             if earlier and earlier.temperatures:
-                source = Source(model=earlier.model, fingerprint=earlier.fingerprint)
+                source = Source(model=earlier.model, fingerprint=earlier.fingerprint, traits=earlier.traits)
         assert source is not None
         policies = tuple(finding.calibrated for finding in findings)
         encoded = any(policy.stages[0].step == "encoder" for policy in policies)
         profile = Profile(
             model=source.model,
             fingerprint=source.fingerprint,
+            traits=source.traits,
             joint=source.joint and any(policy.reads for policy in policies),
             encoder=embeddings.pin if embeddings and encoded else None,
-            temperatures=earlier.temperatures if earlier and earlier.fingerprint == source.fingerprint else {},
+            temperatures=earlier.temperatures if earlier and earlier.suits(source.fingerprint, source.traits) else {},
             questions=policies,
         )
         return Result(profile, goal, findings)

@@ -16,6 +16,7 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from oneletter.errors import UsageError
 from oneletter.files import check_version, locked
 from oneletter.jsonl import append_line, drop_cut_line, read_lines
+from oneletter.wire.reply import Traits
 
 FORMAT = "oneletter-reads"
 VERSION = 1
@@ -31,6 +32,11 @@ class Source(BaseModel, frozen=True):
     fingerprint: str
     joint: bool = False
     relayed: bool = False
+    traits: Traits | None = None
+    """None where they were not recorded."""
+
+    def __hash__(self) -> int:
+        return hash(self.fingerprint)
 
 
 class Read(BaseModel, frozen=True):
@@ -84,6 +90,9 @@ class ReadsFile:
     def _remember(self, entry: Read | Source) -> None:
         if isinstance(entry, Source):
             self.source = entry
+            # Reads from before traits were recorded go to the first source that may have made them.
+            if entry not in self._reads:
+                self._reads[entry] = self._reads.pop(entry.model_copy(update={"traits": None}), {})
         else:
             self.reads[entry.row, entry.asked] = entry
 

@@ -80,7 +80,9 @@ def queries(name: str, questions: Mapping[str, Question], effort: Allowance, sou
 
 async def identify(decider: Decider, model: str | None) -> Source:
     card = await decider.describe(model)
-    return Source(model=card.model, fingerprint=card.fingerprint, joint=card.joint, relayed=card.read == "relayed")
+    traits = card.traits if "traits" in card.model_fields_set else None  # a server of the first release states none
+    relayed = card.read == "relayed"
+    return Source(model=card.model, fingerprint=card.fingerprint, joint=card.joint, relayed=relayed, traits=traits)
 
 
 Work = list[list[tuple[Example, Query]]]
@@ -133,7 +135,8 @@ async def _read(decider: Decider, example: Example, query: Query, journal: Reads
         if (example.key, query.key) not in journal.reads:
             journal.add(Read(row=example.key, asked=query.key, logprobs=None))
         return
-    if reply.x_fingerprint not in (None, journal.source.fingerprint):
+    same_traits = journal.source.traits in (None, reply.x_traits or {})
+    if reply.x_fingerprint not in (None, journal.source.fingerprint) or not same_traits:
         raise SetupError("the server changed its model or prompt during the run", "run the command again")
     for name in query.questions:
         journal.add(_recorded(example, replace(query, name=name), reply))

@@ -54,7 +54,8 @@ def read_run(results: Path) -> tuple[Profile, list[ResultRow]]:
         raise UsageError(f"{results} was already corrected by a profile", """run it with --options '{"raw": true}'""")
     if not rows:
         raise UsageError(f"{results} has no answered item with a gold answer")
-    return Profile(model=str(manifest.server.get("model")), fingerprint=manifest.fingerprint), rows
+    card = manifest.server
+    return Profile(model=str(card.get("model")), fingerprint=manifest.fingerprint, traits=card.get("traits")), rows
 
 
 def fit_temperatures(rows: Sequence[ResultRow]) -> dict[QuestionType, Tempered]:
@@ -63,10 +64,10 @@ def fit_temperatures(rows: Sequence[ResultRow]) -> dict[QuestionType, Tempered]:
 
 
 def with_temperatures(base: Profile, run: Profile, fitted: Mapping[QuestionType, Tempered]) -> Profile:
-    if base.fingerprint != run.fingerprint:
+    if not base.suits(run.fingerprint, run.traits):
         raise UsageError(
             f"that profile is for {base.model} ({base.fingerprint}) and the run for {run.model} ({run.fingerprint})",
-            "make both against one server",
+            "make both against one server, read in one way",
         )
     kept = {kind: each.temperature for kind, each in fitted.items() if each.temperature != 1}
     return base.model_copy(update={"temperatures": kept})

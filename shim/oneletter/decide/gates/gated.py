@@ -6,11 +6,12 @@ from oneletter.decide.gates.correction import Correction
 from oneletter.decide.gates.embedder import Embedder
 from oneletter.decide.gates.encoder import Encoder
 from oneletter.decide.gates.ladder import LADDER, EncoderStage, ReadStage
+from oneletter.decide.gates.preflight import check_all
 from oneletter.decide.gates.profile import Calibrated, Profile, question_digest
 from oneletter.errors import ProfileMismatch
 from oneletter.letters.answers import build_answer
 from oneletter.settings import Settings, load_settings
-from oneletter.wire.reply import Answer, Card, Reply, Step, Usage
+from oneletter.wire.reply import Answer, Card, Reply, Step, Traits, Usage
 from oneletter.wire.request import Options, Question, Request
 
 _STEP_OPTIONS = ("layout", "reread", "reason", "none_of_these")
@@ -54,11 +55,11 @@ class Gated(Wrapping):
             return await self._inner.decide(request)
         if self._card is None:  # another model may not even take the policy's steps, and would say only that
             await self.describe(request.model)
-        return await self._follow(request)
+        return (await self._follow(request)).model_copy(update={"x_profile": self._hash})
 
     async def describe(self, model: str | None = None) -> Card:
         card = await self._inner.describe(model)
-        self._check(card.model, card.fingerprint)
+        self._check(card.model, card.fingerprint, card.traits)
         self._card = card
         return card.model_copy(update={"settings": card.settings | {"profile": self._hash}})
 
@@ -87,13 +88,17 @@ class Gated(Wrapping):
         climbs = self._climbs(request)
         answers: dict[str, Answer] = {}
         replies: list[Reply] = []
-        if usual := {name: question for name, question in request.questions.items() if name not in climbs}:
+        usual = {name: question for name, question in request.questions.items() if name not in climbs}
+        await self._embed(request, climbs)
+        ahead = _still_to_read(climbs, request)
+        if len(ahead) + bool(usual) > 1:  # a lone request refuses for itself, as do the usual questions, which go first
+            await check_all(self._inner, request, ahead)
+        if usual:
             replies.append(await self._ask(request, usual, request.x_options))
             for name, question in usual.items():
                 tempered = Correction(temperature=self._profile.temperatures.get(question.type, 1.0))
                 answer = _corrected(question, replies[-1].answers[name], tempered)
                 answers[name] = answer.model_copy(update={"x_certified": False, "x_gate": None, "x_bound": None})
-        await self._embed(request, climbs)
         for step in LADDER:
             for options, group in _waiting(climbs, step).items():
                 # A joint model's answer depends on the other questions, even on those that the encoder has settled.
@@ -106,7 +111,8 @@ class Gated(Wrapping):
         answers = {name: answers[name] for name in request.questions}
         if not replies:
             assert self._card is not None
-            return Reply(model=self._card.model, answers=answers, usage=_NO_READS, x_fingerprint=self._card.fingerprint)
+            origin = {"x_fingerprint": self._card.fingerprint, "x_traits": self._card.traits or None}
+            return Reply(model=self._card.model, answers=answers, usage=_NO_READS).model_copy(update=origin)
         usage = sum((reply.usage for reply in replies), Usage())
         return replies[0].model_copy(update={"answers": answers, "usage": usage})
 
@@ -122,20 +128,36 @@ class Gated(Wrapping):
         reply = await self._inner.decide(request.model_copy(update={"questions": questions, "x_options": options}))
         # The engine can be restarted with another model while we run.
         fingerprint = reply.x_fingerprint or (await self._inner.describe(request.model)).fingerprint
-        self._check(reply.model, fingerprint)
+        self._check(reply.model, fingerprint, reply.x_traits or {})
         return reply
 
-    def _check(self, model: str, fingerprint: str) -> None:
+    def _check(self, model: str, fingerprint: str, traits: Traits) -> None:
         profile = self._profile
-        if fingerprint == profile.fingerprint or self._alone:
+        if profile.suits(fingerprint, traits) or self._alone:
             return
         if model != profile.model:
             cause = f"the model {profile.model}, and this server runs {model}"
+        elif fingerprint == profile.fingerprint:
+            cause = f"{model} with {_in_words(profile.traits)}, and this server runs it with {_in_words(traits)}"
         else:
             cause = f"another prompt or build of {model} (fingerprint {profile.fingerprint}, now {fingerprint})"
         raise ProfileMismatch(
             f"the profile was made for {cause}", "run `oneletter calibrate` again, or serve without it"
         )
+
+
+def _in_words(traits: Traits | None) -> str:
+    return ", ".join(f"{name} {value}" for name, value in (traits or {}).items()) or "plain, exact reads"
+
+
+def _still_to_read(climbs: dict[str, Ascent], request: Request) -> dict[Options, dict[str, Question]]:
+    """Every request that the climbs may come to."""
+    groups: dict[Options, dict[str, Question]] = {}
+    for name, climb in climbs.items():
+        for stage in climb.policy.reads if climb.ahead else ():
+            groups.setdefault(stage.options, {})[name] = climb.question
+    priority = {"priority": request.x_options.priority}
+    return {options.model_copy(update=priority): group for options, group in groups.items()}
 
 
 def _waiting(climbs: dict[str, Ascent], step: Step) -> dict[Options, dict[str, ReadStage]]:

@@ -12,7 +12,7 @@ from oneletter.decide.gates.encoder import EncoderPin
 from oneletter.decide.gates.ladder import LADDER, ReadStage, Stage
 from oneletter.errors import InvalidRequest, UsageError
 from oneletter.files import check_version, digest, read_text, replacing
-from oneletter.wire.reply import Agreement, Bound
+from oneletter.wire.reply import Agreement, Bound, Traits
 from oneletter.wire.request import Probability, Question, validate
 
 FORMAT = "oneletter-profile"
@@ -84,6 +84,7 @@ class Profile(_ProfilePart):
     version: Literal[2] = 2
     model: str
     fingerprint: str
+    traits: Traits | None = Field(default=None, description="The model's, as in /health. Version 1 is bound to none.")
     joint: bool = Field(default=False, description="An answer depends on the other questions of its request.")
     encoder: EncoderPin | None = None
     temperatures: dict[QuestionType, Temperature] = {}
@@ -107,6 +108,10 @@ class Profile(_ProfilePart):
     def stands_alone(self) -> bool:
         """Whether nothing in it depends on a language model, so that it may stand in front of any, or of none."""
         return self.encoder is not None and not self.temperatures and not any(each.reads for each in self.questions)
+
+    def suits(self, fingerprint: str, traits: Traits | None) -> bool:
+        """Traits that were not recorded, on either side, rule nothing out."""
+        return fingerprint == self.fingerprint and (None in (traits, self.traits) or traits == self.traits)
 
     @property
     def hash(self) -> str:
