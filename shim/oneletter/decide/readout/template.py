@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -47,6 +48,7 @@ class ThinkingTemplate:
 
 async def build_template(model: Model) -> Template:
     frame, system = await _find_frame(model, prompt.SYSTEM, thinking=False)
+    await _check_frame(model, frame)
     # After "Assistant:" a reply starts with a space; after a line break or a control token it does not.
     space = " " if frame.tail.endswith(":") else ""
     # The tail is cut from a real reply, since a tokenizer may spell its last line break differently before a letter.
@@ -76,6 +78,15 @@ async def _find_frame(model: Model, system: str, *, thinking: bool) -> tuple[Fra
         if frame and frame.tail and system in frame.head:
             return frame, role
     raise SetupError(f"{model.info.name} has no usable chat template", "serve a chat or instruct model")
+
+
+async def _check_frame(model: Model, frame: Frame) -> None:
+    name, fix = model.info.name, "serve it with a chat template that ends where the answer starts, or another model"
+    if frame.open_thought:
+        raise SetupError(f"{name}'s chat template ends inside a thought ({frame.open_thought}) with thinking off", fix)
+    for marker in re.findall(r"<\|\w+\|>", frame.lead):  # a template may only look like that of a family we know
+        if len(await _ids(model, marker)) != 1:
+            raise SetupError(f"{name}'s chat template stops short of the answer, and it has no {marker} token", fix)
 
 
 async def _find_labels(model: Model, tail_text: str, tail: Tokens, space: str) -> tuple[Label, ...]:
