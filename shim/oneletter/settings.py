@@ -8,7 +8,7 @@ from pydantic import Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from oneletter.errors import UsageError
-from oneletter.wire.request import MAX_OPTIONS, MAX_ORDERS, Layout
+from oneletter.wire.request import MAX_OPTIONS, MAX_ORDERS, Layout, WordingName
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM3-3B"
 
@@ -65,6 +65,10 @@ class Settings(BaseSettings):
     )
 
     layout: Layout = Field(default="state-first", description="The prompt's layout, where a request names none.")
+    wording: WordingName = Field(
+        default="pages",
+        description="Read over 26 options in `pages`, or at once with `pairs` of letters (large models).",
+    )
     reread: bool = Field(default=False, description="Reread every choice, unless the request says otherwise.")
     reread_orders: int = Field(default=4, ge=2, le=MAX_ORDERS, description="The most option orders in a reread.")
     reason: bool = Field(default=False, description="Reason on every question, unless the request says otherwise.")

@@ -28,8 +28,8 @@ def control_tokens(fake):
 
 
 @pytest.mark.parametrize("count", [1, 3, 60, 77, 255])
-def test_every_option_gets_its_real_probability(shim, count):
-    question = numbered(count)
+def test_every_option_gets_its_real_probability(start_shim, count):
+    shim, question = start_shim(wording="pairs"), numbered(count)
     last = list(question["criteria"])[-1]
     found = answer(shim, question, last)
     total = math.exp(3) + count - 1
@@ -40,7 +40,8 @@ def test_every_option_gets_its_real_probability(shim, count):
 
 
 def test_a_pair_of_letters_that_is_two_tokens_is_passed_over(shim):
-    labels = list(post(shim, request(q=numbered(255)), "/inspect").json()["questions"]["q"]["labels"].values())
+    body = request(x_options={"wording": "pairs"}, q=numbered(255))
+    labels = list(post(shim, body, "/inspect").json()["questions"]["q"]["labels"].values())
     assert labels[24:28] == ["Y", "Z", "AA", "AB"]
     assert len(set(labels) - {"BQ", "CJ"}) == 255
 
@@ -51,10 +52,10 @@ def test_two_tokens_that_print_alike_are_read_by_id_and_summed(shim, fake):
 
 
 def test_a_cap_of_128_ids_splits_the_read(start_shim, fake):
-    whole = answer(start_shim(), numbered(200), "hrword")
+    whole = answer(start_shim(wording="pairs"), numbered(200), "hrword")
     fake.id_cap = 128
     fake.calls.clear()
-    assert answer(start_shim(), numbered(200), "hrword") == whole
+    assert answer(start_shim(wording="pairs"), numbered(200), "hrword") == whole
     assert [len(read["logprob_token_ids"]) for read in fake.reads()] == [128, 72]
 
 

@@ -8,18 +8,51 @@ from hypothesis import strategies as st
 
 from oneletter.letters.control import is_control
 from oneletter.letters.frame import SLOT, find_frame
-from oneletter.letters.wording import as_text, lettered, option_texts, wording
-from oneletter.wire.request import Choice, Noul
+from oneletter.letters.wording import WORDINGS, as_text, lettered, option_texts, wording
+from oneletter.wire.request import Choice, Noul, Score
 
 
 def test_the_wording_is_the_one_that_users_profiles_were_made_with():
     assert hashlib.sha256(json.dumps(wording()).encode()).hexdigest()[:12] == "ed6beb9896e8"
 
 
-@pytest.mark.parametrize("name", ["A", "b", "(C)", "D.", "option_3", "Option 12", "choice-b", "opt1"])
-def test_a_name_that_clashes_with_our_letters_is_hidden_behind_its_description(name):
-    assert option_texts(Choice(criteria={name: "a refund"})) == ["a refund"]
-    assert option_texts(Choice(criteria={name: None})) == option_texts(Choice(criteria={name: " "})) == [name]
+def test_a_released_wordings_fingerprint_never_moves():
+    assert WORDINGS["v1"].fingerprint("0123456789abcdef") == "0123456789abcdef"
+    assert len({each.fingerprint(model) for each in WORDINGS.values() for model in "ab"}) == 6
+
+
+@pytest.mark.parametrize("name", ["A", "b", "(C)", "D.", "R", "option_3", "Option 12", "choice-b", "opt1"])
+def test_the_first_wording_hides_any_name_that_looks_like_a_letter(name):
+    options = WORDINGS["v1"].options
+    assert options(Choice(criteria={name: "a refund"})) == ["a refund"]
+    assert options(Choice(criteria={name: None})) == options(Choice(criteria={name: " "})) == [name]
+    assert options(Score(criteria=[name])) == [name]
+
+
+@pytest.mark.parametrize(
+    ("criteria", "shown"),
+    [
+        ({"A": "red", "B": "blue"}, ["red", "blue"]),
+        ({"(b)": "red", "(a)": "blue", "none": "neither"}, ["red", "blue", "none: neither"]),
+        ({"option_3": "red", "choice-b": "blue", "opt1": None}, ["red", "blue", "opt1"]),
+        ({"option_1": "a plan", "option_2": "a plan"}, ["option_1: a plan", "option_2: a plan"]),
+        ({"Go": "code", "C": "code", "R": "code"}, ["Go: code", '"C": code', '"R": code']),
+        ({"C": "systems", "R": "statistics"}, ['"C": systems', '"R": statistics']),
+        ({"A": "a vitamin", "B": "a vitamin"}, ['"A": a vitamin', '"B": a vitamin']),
+        ({"A": "best", "B": "fair", "F": "failed"}, ['"A": best', '"B": fair', '"F": failed']),
+        ({"A": "best", "B": None}, ['"A": best', '"B"']),
+        ({"A": "top marks", "other": "the rest"}, ['"A": top marks', "other: the rest"]),
+        ({"none": None, "A": None, "B": None}, ["none", '"A"', '"B"']),
+    ],
+)
+def test_only_plain_placeholders_are_hidden_and_other_letters_are_quoted(criteria, shown):
+    assert option_texts(Choice(criteria=criteria)) == shown
+
+
+def test_no_level_and_no_pair_of_letters_passes_for_a_label():
+    assert option_texts(Score(criteria=["F", "B", "top"])) == ['"F"', '"B"', "top"]
+    states = ["AL", *(f"state {number}" for number in range(30))]
+    assert option_texts(Choice(criteria=dict.fromkeys(states)))[0] == '"AL"'
 
 
 @pytest.mark.parametrize("name", ["billing", "US", "no", "options", "optic", "labels", "answers", "404"])

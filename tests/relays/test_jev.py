@@ -18,13 +18,13 @@ def relay(relay_to, jev):
 def test_each_question_is_one_call_in_the_cards_shape(relay, jev):
     sided = DAMAGED | {"criteria": {"true": "it is broken"}}
     described = QUEUE | {"criteria": {"billing": "money\nB) more", "other": None}}
-    scale = MOOD | {"criteria": list("uvwxyz")}
+    scale = MOOD | {"criteria": ["uu", "vv", "ww", "xx", "yy", "zz"]}
     reply = decide(relay, request(damaged=sided, queue=described, mood=scale))
     common = {"state": STATE, "thinking": "off"}
     assert sorted(jev.asked(), key=lambda sent: sent["kind"]) == [
         {"kind": "choice", "question": "Which queue?", "options": ["billing: money\n   B) more", "other"], **common},
         {"kind": "noul", "question": "Was it damaged?\nYes: it is broken", **common},
-        {"kind": "score", "question": "How cross?\n0. u\n1. v\n2. w\n3. x\n4. y\n5. z", **common},
+        {"kind": "score", "question": "How cross?\n0. uu\n1. vv\n2. ww\n3. xx\n4. yy\n5. zz", **common},
     ]
     damaged, queue, mood = reply["answers"].values()
     assert damaged["noul"] == pytest.approx(2 / 3)  # it lists false first
@@ -32,6 +32,17 @@ def test_each_question_is_one_call_in_the_cards_shape(relay, jev):
     assert list(mood["probabilities"].values()) == pytest.approx(rising(6))
     assert reply["usage"]["input_tokens"] == 33
     assert len(answer(relay, numbered(255))["probabilities"]) == 255
+
+
+def test_names_that_are_letters_are_kept_but_for_the_first_wording(relay, jev):
+    languages = QUEUE | {"criteria": {"C": "a language", "R": "a language"}}
+    card = relay.get("/health").json()
+    for wording, options in ((None, ['"C": a language', '"R": a language']), ("v1", ["a language"] * 2)):
+        reply = decide(relay, request(x_options={"wording": wording}, q=languages))
+        assert (jev.asked()[-1]["options"], reply["x_fingerprint"]) == (options, card["wordings"][wording or "pairs"])
+    assert card["fingerprint"] == card["wordings"]["pairs"] != card["wordings"]["v1"]
+    for name, value in (("wording", "pages"), ("truncate", True)):
+        assert problem(post(relay, request(x_options={name: value})))["loc"] == ["body", "x_options", name]
 
 
 def test_a_scale_that_it_cannot_express_is_refused_before_any_call(relay, jev):

@@ -12,6 +12,7 @@ from oneletter.tables.state import is_blank
 from oneletter.wire.reply import Reply, Traits
 from oneletter.wire.request import Text
 
+MODEL = "the model or its prompt"
 PROFILE = "the server's profile"
 _TRAITS = "the model's checkpoint, or how it is read,"
 
@@ -54,7 +55,7 @@ class Asker:
         card = await self._decider.describe(self._job.model)
         self._bind(
             {
-                "the model or its prompt": f"{card.model} {card.fingerprint}",
+                MODEL: f"{card.model} {card.fingerprint}",
                 PROFILE: str(card.settings.get("profile") or ""),
                 "a setting of the server": json.dumps(card.settings, sort_keys=True),
                 _TRAITS: _spelt(card.traits),

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from oneletter.batch.asker import PROFILE, Asker
+from oneletter.batch.asker import MODEL, PROFILE, Asker
 from oneletter.batch.job import Item, Job
 from oneletter.batch.journal import Journal, journal_path, open_journal
 from oneletter.batch.output import Output, Summary
@@ -14,6 +14,7 @@ from oneletter.concurrency import for_each
 from oneletter.decide.connect import Target, open_decider
 from oneletter.decide.decider import Decider
 from oneletter.decide.retrying import RETRY_FOR_S, Retrying
+from oneletter.decide.worded import Worded
 from oneletter.errors import UsageError
 from oneletter.progress import Progress
 from oneletter.tables.cells import Cell
@@ -97,7 +98,8 @@ async def decide_rows(job: Job, journal: Journal, decider: Decider, pace: Pace, 
         in_flight.remove(item.key)
         advance()
 
-    asker = Asker(job, Retrying(decider, pace.retry_for_s, progress, resumes=True), journal.bind)
+    worded = Worded(decider, (journal.fact(MODEL) or "").rpartition(" ")[2])
+    asker = Asker(job, Retrying(worded, pace.retry_for_s, progress, resumes=True), journal.bind)
     await asker.identify()
     done, total = journal.counts()
     with progress.counting("Deciding", total, done) as advance:

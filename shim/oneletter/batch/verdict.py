@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pydantic_core import from_json, to_json
 
 from oneletter.errors import UsageError
-from oneletter.letters.answers import top_outcome
+from oneletter.letters.answers import top_outcome, top_probability
 from oneletter.tables.cells import Cell, fold
 from oneletter.tables.review import GATE, PROBABILITY
 from oneletter.tables.table import Table
@@ -22,9 +22,8 @@ class Ruling(NamedTuple):
 
     @classmethod
     def of(cls, answer: Answer) -> "Ruling":
-        probabilities = answer.probabilities
-        top = answer.choice if answer.type == "choice" else top_outcome(probabilities)
-        return cls(int(top) if answer.type == "score" else top, round(probabilities[top], 6), answer.x_gate)
+        top = answer.choice if answer.type == "choice" else top_outcome(answer.probabilities)
+        return cls(int(top) if answer.type == "score" else top, round(top_probability(answer), 6), answer.x_gate)
 
 
 class Verdict(NamedTuple):

@@ -15,12 +15,13 @@ from pydantic import ValidationError
 from oneletter.bench import harness
 from oneletter.bench.harness import Returned, StopRules
 from oneletter.bench.journal import ResultsFile, open_results
-from oneletter.bench.manifest import Hardware, Manifest, now
+from oneletter.bench.manifest import Hardware, Manifest, now, read_manifest
 from oneletter.bench.methods import Native, Written
 from oneletter.bench.rows import Method, ResultRow, task_fields
 from oneletter.bench.tasks import Task, dataset_hash, recognise
 from oneletter.concurrency import for_each
 from oneletter.decide.remote import error_from
+from oneletter.decide.worded import wording_for
 from oneletter.errors import EngineError, UsageError, printable
 from oneletter.files import file_hash
 from oneletter.http import Http, Response
@@ -56,6 +57,15 @@ async def _card(http: Http, model: str | None) -> Card | None:
         return Card.model_validate_json((await http.get(path, timeout_s=_PROBE_TIMEOUT_S)).body)
     except ValidationError:
         return None
+
+
+def _worded(plan: BenchPlan, card: Card | None) -> tuple[Card | None, dict[str, Any]]:
+    """The card and the options in this run's wording: the one asked for, or else the one that it began with."""
+    begun = read_manifest(plan.results) if plan.results.is_file() and plan.results.stat().st_size else None
+    wording = card and (plan.options.get("wording") or wording_for(card, begun.fingerprint if begun else None))
+    if card is None or not isinstance(wording, str) or wording not in card.wordings:
+        return card, plan.options
+    return card.model_copy(update={"fingerprint": card.wordings[wording]}), plan.options | {"wording": wording}
 
 
 async def _chat_model(http: Http) -> str:
@@ -179,7 +189,8 @@ async def run(plan: BenchPlan, progress: Progress = SILENT) -> Manifest:
     async with aclosing(Http(plan.endpoint, key=plan.key, timeout_s=plan.timeout_s)) as http:
         asker: Native | Written
         if plan.method == "readout":
-            card, asker = await _card(http, plan.model), Native(plan.model or "jev-latest", plan.options)
+            card, options = _worded(plan, await _card(http, plan.model))
+            asker = Native(plan.model or "jev-latest", options)
         else:
             model = plan.model or await _chat_model(http)
             card, asker = None, Written(model, plan.method == "reasoned", plan.max_tokens)

@@ -12,8 +12,10 @@ from oneletter.decide.backends import Backend, load_backends
 from oneletter.decide.decider import Decider
 from oneletter.decide.gates.own import OwnGates
 from oneletter.decide.readout.readout import Readout
+from oneletter.decide.readout.truncating import Truncating
 from oneletter.decide.remote import Remote
 from oneletter.decide.router import Named, Router
+from oneletter.decide.worded import Worded
 from oneletter.engines.embedded.engine import EmbeddedEngine
 from oneletter.engines.vllm.engine import VllmEngine
 from oneletter.errors import OneletterError, ProfileMismatch, UsageError
@@ -93,9 +95,9 @@ async def _remote(server: Server) -> Decider:
     return _gated(remote, profile)
 
 
-async def _readout(settings: Settings) -> Readout:
+async def _readout(settings: Settings) -> Decider:
     engine = VllmEngine(settings.vllm, settings) if settings.vllm else await EmbeddedEngine.load(settings)
-    return Readout(engine, settings)
+    return Truncating(Readout(engine, settings))
 
 
 # Profiles and relays are imported where they are used: plain serving loads neither, and so no NumPy.
@@ -114,7 +116,7 @@ def _gated(decider: Decider, profile: "Profile | None", settings: Settings | Non
         return OwnGates(decider)
     from oneletter.decide.gates.gated import Gated
 
-    return OwnGates(Gated(decider, profile, settings))
+    return OwnGates(Gated(Worded(decider, profile.fingerprint), profile, settings))
 
 
 def _alone(settings: Settings) -> Decider:
@@ -158,4 +160,4 @@ def _open(backend: Backend, settings: Settings) -> Decider:
         return open_relay(backend, settings)
     key = backend.key()  # never SHIM_VLLM_API_KEY, which belongs to another server
     own = settings.model_copy(update={"model": backend.model, "vllm_api_key": SecretStr(key) if key else None})
-    return Readout(VllmEngine(backend.url, own), own)
+    return Truncating(Readout(VllmEngine(backend.url, own), own))

@@ -47,6 +47,11 @@ def top_outcome(probabilities: dict[str, float]) -> str:
     return min(probabilities, key=lambda name: (-probabilities[name], name))
 
 
+def top_probability(answer: Answer) -> float:
+    """What a gate judges. An answer's own probabilities leave out "none of these", so that share is taken off here."""
+    return max(answer.probabilities.values()) * (1 - (answer.x_none or 0))
+
+
 def build_answer(question: Question, probabilities: Sequence[float], extras: Extras = _NO_EXTRAS) -> Answer:
     """The answer for probabilities in the order of `question.outcomes`. `extras` may be an earlier answer."""
     ours = {name: value for name, value in vars(extras).items() if value is not None and name.startswith("x_")}

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from oneletter.errors import SetupError
-from oneletter.wire.record import OPENING, Record
+from oneletter.wire.record import OPENING, Record, version_for
 from oneletter.wire.reply import Reply
 from oneletter.wire.request import Request
 
@@ -56,7 +56,7 @@ def record(path: Path, request_id: str, route: str, request: Request, reply: Rep
     """Call this before replying: a decision that cannot be recorded is not given out."""
     entry = Record(
         format="oneletter-decisions",
-        version=1,
+        version=version_for(request, reply),
         id=request_id,
         time=datetime.now(UTC),
         route=route,

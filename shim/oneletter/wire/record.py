@@ -8,13 +8,20 @@ from pydantic import BaseModel
 from oneletter.wire.reply import Reply
 from oneletter.wire.request import Request
 
-VERSION = 1
+VERSION = 2
 OPENING = b'{"format":"oneletter-decisions"'  # how every line that we write starts
+
+
+def version_for(request: Request, reply: Reply) -> Literal[1, 2]:
+    """1 unless the line holds an option or a step that a reader of that version would refuse."""
+    options = request.x_options
+    encoded = any("encoder" in (answer.x_steps or ()) for answer in reply.answers.values())
+    return 2 if encoded or options.wording is not None or options.truncate is not None else 1
 
 
 class Record(BaseModel):
     format: Literal["oneletter-decisions"]
-    version: Literal[1]
+    version: Literal[1, 2]
     id: str
     """The `x-request-id` of the reply."""
     time: datetime

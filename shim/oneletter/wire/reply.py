@@ -42,12 +42,14 @@ class Extras(_Sent):
     x_label_mass: float | None = Field(default=None, description="The probability that fell on the option letters.")
     x_read: Literal["top-k"] | None = Field(default=None, description="Set where the engine has no exact label read.")
     x_steps: list[Step] | None = None
+    x_pages: int | None = Field(default=None, description="How many pages of a long list were read before its final.")
     x_orders: int | None = Field(default=None, description="How many option orders a reread took.")
     x_disagreement: float | None = Field(default=None, description="Mean total variation between those orders.")
     x_reason: Literal["finished", "budget", "deadline"] | None = Field(
         default=None, description="How reasoning ended. After `deadline`, the earlier answer stands."
     )
     x_none: float | None = Field(default=None, description="The probability of the extra option, none of these.")
+    x_omitted_tokens: int | None = Field(default=None, description="What `truncate` left out of the state.")
     x_gate: Gate | None = None
     x_certified: bool | None = None
     x_bound: Bound | None = None
@@ -161,6 +163,7 @@ class Card(_Sent):
     traits: Traits = Field(
         default={}, description="What else a profile is bound to: top-k reads, or a relay's checkpoint and window."
     )
+    wordings: dict[str, str] = Field(default={}, description="The fingerprint under each `x_options.wording`.")
     other_models: list[str] = Field(default=[], description="Further names that this server routes by.")
 
 
@@ -168,8 +171,9 @@ class InspectedQuestion(_Sent):
     tokens: int
     fits: bool
     prefix_tokens: int | None = Field(default=None, description="Those before the state, the same for every state.")
-    prompt: str | None = None
-    labels: dict[str, str] = Field(default={}, description="Each outcome's letter.")
+    prompt: str | None = Field(default=None, description="For a list that is read in pages, the first page's.")
+    pages: int | None = None
+    labels: dict[str, str] = Field(default={}, description="Each outcome's letter, on its own page if in pages.")
 
 
 class Inspection(_Sent):

@@ -68,6 +68,7 @@ def _at_most(limit: int) -> BeforeValidator:
 
 Text = Annotated[str | dict[str, Any] | list[Any], GetPydanticSchema(_text_schema)]
 Layout = Literal["state-first", "options-first"]
+WordingName = Literal["pages", "pairs", "v1"]
 Priority = Literal["normal", "bulk"]
 Probability = Annotated[float, Field(ge=0, le=1, allow_inf_nan=False)]
 
@@ -184,6 +185,12 @@ class Options(_Closed):
     )
     reason: bool | Reason | None = None
     none_of_these: bool | None = None
+    wording: WordingName | None = Field(
+        default=None, description="How over 26 options are read: in `pages`, or at once with `pairs` of letters."
+    )
+    truncate: bool | None = Field(
+        default=None, description="Keep the start and end of a state that is over the context, and certify nothing."
+    )
     gates: Gates | None = None
     raw: bool = Field(default=False, description="Ignore the server's profile and its default steps.")
 

@@ -21,6 +21,7 @@ class Ascent:
         self._steps: list[Step] = []
         self._hunch: Hunch | None = None
         self._answer: Answer | None = None
+        self._truncated = False  # calibration left such rows out
 
     @property
     def ahead(self) -> Stage | None:
@@ -35,6 +36,7 @@ class Ascent:
         self._take(stage, self._hunch.probabilities, None)
 
     def take_read(self, stage: ReadStage, read: Answer) -> None:
+        self._truncated |= bool(read.x_omitted_tokens)
         named = read.probabilities
         letters = np.array([[named[each] for each in self.question.outcomes]])
         # This stage's correction was fitted to finished thoughts.
@@ -50,7 +52,7 @@ class Ascent:
     def gated(self) -> Answer:
         assert self._answer is not None
         late, match = self._climb.late[0], self.policy.match
-        certificate = None if late else self.policy.certificate
+        certificate = None if late or self._truncated else self.policy.certificate
         marks: dict[str, object] = {
             "x_steps": self._steps,
             "x_gate": gate(self._answer, certificate.act if certificate else None, self.policy.confirm),

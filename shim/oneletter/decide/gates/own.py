@@ -1,12 +1,13 @@
 """Gates on the caller's own thresholds. They need no profile, and are never certified."""
 
 from oneletter.decide.decider import Wrapping
+from oneletter.letters.answers import top_probability
 from oneletter.wire.reply import Answer, Gate, Reply
 from oneletter.wire.request import Request
 
 
 def gate(answer: Answer, act: float | None, confirm: float | None) -> Gate:
-    top = max(answer.probabilities.values())
+    top = top_probability(answer)
     if act is not None and top >= act:
         return "act"
     return "confirm" if confirm is not None and top >= confirm else "escalate"

@@ -2,32 +2,22 @@
 
 import asyncio
 from dataclasses import dataclass, replace
+from functools import partial
 
+from oneletter.concurrency import all_of
 from oneletter.decide.admission import Ticket
 from oneletter.decide.readout.effort import Effort, Thinking
+from oneletter.decide.readout.planning import Planned, pose_orders
 from oneletter.decide.readout.prompter import Posed, Prompter
 from oneletter.decide.readout.reader import LabelRead, Reader
 from oneletter.decide.readout.template import Prepared
+from oneletter.errors import ContextOverflow
 from oneletter.letters.answers import build_answer, softmax
 from oneletter.letters.labels import Label
 from oneletter.letters.orders import disagreement, is_clear, pool
+from oneletter.letters.pages import Scores, combine, finalists
 from oneletter.wire.reply import Answer, Extras, Step
 from oneletter.wire.request import Question
-
-
-@dataclass(frozen=True)
-class Planned:
-    """A question, posed in each option order that it may be read in."""
-
-    name: str
-    question: Question
-    poses: list[Posed]
-    reserve: int
-    """The further tokens that a prompt for reasoning needs, with one to think in."""
-
-    @property
-    def length(self) -> int:
-        return max(posed.length for posed in self.poses) + self.reserve
 
 
 @dataclass(frozen=True)
@@ -45,16 +35,17 @@ class Asking:
     """On the event loop's clock. A deadline runs from here, so it covers the wait for a turn."""
 
     async def answer(self, planned: Planned) -> Answer:
+        pages = (
+            await all_of([partial(self._page, planned.pager, page) for page in planned.pages]) if planned.pages else []
+        )
+        poses = await self._final(planned, pages) if pages else planned.poses
         reads: list[LabelRead] = []
-        for posed in planned.poses:
-            async with self.ticket.slot():
-                read = await self.reader.labels(self.prompter.prompt(posed), self._labels(posed))
-            self.reader.input_tokens += posed.length - self.prompter.common_length
-            reads.append(_unshuffled(read, posed))
+        for posed in poses:
+            reads.append(_unshuffled(await self._read(self.prompter, posed), posed))
             if len(reads) > 1 and is_clear([each.logprobs for each in reads]):
                 break
         steps: list[Step] = ["options-first" if self.effort.layout == "options-first" else "read"]
-        extras: dict[str, object] = {}
+        extras: dict[str, object] = {"x_pages": len(pages) or None}
         if len(reads) > 1:
             steps.append("reread")
             extras |= {"x_orders": len(reads), "x_disagreement": disagreement([each.logprobs for each in reads])}
@@ -62,14 +53,31 @@ class Asking:
             steps.append("reason")
             try:
                 async with asyncio.timeout_at(self.started + self.effort.thinking.deadline_s):
-                    read, finished = await self._reason(planned, self.effort.thinking)
+                    read, finished = await self._reason(poses[0], self.effort.thinking)
                 reads, extras["x_reason"] = [read], "finished" if finished else "budget"
             except TimeoutError:
                 extras["x_reason"] = "deadline"
-        return self._build(planned.question, reads, extras | {"x_steps": steps})
+        return self._build(planned.question, pages, poses[0], reads, extras | {"x_steps": steps})
 
-    async def _reason(self, planned: Planned, budget: Thinking) -> tuple[LabelRead, bool]:
-        posed, template, context = planned.poses[0], self.prepared.thinking, self.prepared.model.info.context
+    async def _read(self, prompter: Prompter, posed: Posed) -> LabelRead:
+        async with self.ticket.slot():
+            read = await self.reader.labels(prompter.prompt(posed), self._labels(posed))
+        self.reader.input_tokens += posed.length - prompter.common_length
+        return read
+
+    async def _page(self, pager: Prompter, page: Posed) -> Scores:
+        return dict(zip(page.order, (await self._read(pager, page)).logprobs, strict=True))
+
+    async def _final(self, planned: Planned, pages: list[Scores]) -> list[Posed]:
+        among = finalists(planned.question.outcomes, pages)
+        final = replace(planned, poses=await pose_orders(self.prompter, self.effort, planned.question, among))
+        limit = self.prepared.model.info.context - 1
+        if final.length > limit:  # the options with the most characters need not be those with the most tokens
+            raise ContextOverflow(("questions", planned.name), final.length, limit)
+        return final.poses
+
+    async def _reason(self, posed: Posed, budget: Thinking) -> tuple[LabelRead, bool]:
+        template, context = self.prepared.thinking, self.prepared.model.info.context
         prompt = self.prompter.framed(posed, template.head, template.tail)
         room = context - 1 - len(prompt) - len(template.close)
         async with self.thinker.slot():
@@ -85,10 +93,14 @@ class Asking:
     def _labels(self, posed: Posed) -> tuple[Label, ...]:
         return self.prepared.template.labels[: len(posed.order)]
 
-    def _build(self, question: Question, reads: list[LabelRead], extras: dict[str, object]) -> Answer:
+    def _build(
+        self, question: Question, pages: list[Scores], posed: Posed, reads: list[LabelRead], extras: dict[str, object]
+    ) -> Answer:
         logits = reads[0].logprobs if len(reads) == 1 else pool([read.logprobs for read in reads])
         if self.effort.none_of_these:
             extras["x_none"], logits = softmax(logits)[-1], logits[:-1]
+        if pages:
+            logits = combine(pages, dict(zip(sorted(posed.order), logits, strict=False)))  # less "none of these"
         if masses := [read.mass for read in reads if read.mass is not None]:
             extras["x_label_mass"] = sum(masses) / len(masses)
         else:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from oneletter.letters.wording import WORDINGS, Wording
 from oneletter.settings import Settings
 from oneletter.wire.request import Layout, Options, Reason
 
@@ -19,6 +20,7 @@ class Effort:
     """The most option orders for a choice; 1 is the plain read."""
     thinking: Thinking | None
     none_of_these: bool
+    wording: Wording
 
 
 def resolve_effort(options: Options, settings: Settings) -> Effort:
@@ -33,11 +35,12 @@ def resolve_effort(options: Options, settings: Settings) -> Effort:
         given = options.reason if isinstance(options.reason, Reason) else Reason()
         thinking = Thinking(given.max_tokens or settings.reason_tokens, given.deadline_s or settings.reason_deadline)
     layout = options.layout or ("state-first" if options.raw else settings.layout)
-    return Effort(layout, orders, thinking, asked(options.none_of_these, settings.none_of_these))
+    wording = WORDINGS[options.wording or settings.wording]  # even when raw: the card's fingerprint stands for it
+    return Effort(layout, orders, thinking, asked(options.none_of_these, settings.none_of_these), wording)
 
 
 def describe_defaults(settings: Settings) -> dict[str, str | int | float | bool]:
-    """The settings that change the answer to a request with no `x_options`."""
+    """The settings that change the answer to a request with no `x_options`. Its wording is in the fingerprint."""
     effort = resolve_effort(Options(), settings)
     described: dict[str, str | int | float | bool] = {"layout": effort.layout}
     if effort.orders > 1:

@@ -34,22 +34,35 @@ class Prompter:
         self._template = template
         self._tokenizer = tokenizer
         self._layout = layout
-        self._state_text = ""
+        self._bare_state = self._state_text = ""
         self._state: Tokens = ()
         self._gallery: Gallery | None = None
         self._state_exact = True
         self.state_length = 0
 
-    async def take_state(self, request: Request) -> None:
-        self._state_text = words.state_part(request.state, self._layout)
+    async def take_state(self, request: Request, wording: words.Wording) -> None:
+        self._bare_state = words.as_text(request.state)
         if has_images(request):
             if not self._model.info.vision:
                 field = "assets" if request.assets else "images"
                 raise InvalidRequest.at((field,), f"{self._model.info.name} reads text only; serve a vision model")
-            texts = [words.as_text(request.state)]
+            texts = [self._bare_state]
             for question in request.questions.values():
-                texts += [words.question_text(question), *words.option_texts(question)]
+                texts += [words.question_text(question), *wording.options(question)]
             self._gallery = await open_gallery(request, texts)
+        await self._encode_state()
+
+    async def for_pages(self, characters: int) -> "Prompter":
+        """The prompter for pages of this length. Whichever is longer goes first, a page or the state, to be cached."""
+        if self._layout == "options-first" or self._gallery or len(self._bare_state) > characters:
+            return self
+        pager = Prompter(self._model, self._template, self._tokenizer, "options-first")
+        pager._bare_state = self._bare_state
+        await pager._encode_state()
+        return pager
+
+    async def _encode_state(self) -> None:
+        self._state_text = words.state_part(self._bare_state, self._layout)
         try:
             self._state = await self._tokenizer.encode(self._state_text)
             self.state_length = len(self._state)

@@ -6,20 +6,21 @@ from functools import partial
 
 from oneletter.concurrency import Shared, all_of
 from oneletter.decide.admission import Admission, Ticket
-from oneletter.decide.readout.asking import Asking, Planned
+from oneletter.decide.readout.asking import Asking
 from oneletter.decide.readout.effort import Effort, describe_defaults, resolve_effort
 from oneletter.decide.readout.images import MAX_IMAGES, has_images
+from oneletter.decide.readout.planning import Planned, plan
 from oneletter.decide.readout.prompter import Prompter
 from oneletter.decide.readout.reader import Reader
 from oneletter.decide.readout.template import Prepared, prepare
 from oneletter.engines.confirming import confirmed
 from oneletter.engines.engine import Engine, Model, Prompt
 from oneletter.errors import ContextOverflow, InvalidRequest
-from oneletter.letters.orders import plan_orders
-from oneletter.letters.wording import NONE_OF_THESE, option_texts
+from oneletter.letters.pages import MOST_UNPAGED
+from oneletter.letters.wording import WORDINGS, Wording
 from oneletter.settings import Settings
 from oneletter.wire.reply import Card, InspectedQuestion, Inspection, Limits, Reply
-from oneletter.wire.request import MAX_LEVELS, MAX_QUESTIONS, Choice, Question, Request
+from oneletter.wire.request import MAX_LEVELS, MAX_OPTIONS, MAX_QUESTIONS, Choice, Question, Request
 
 _POSED_AT_ONCE = 8  # a large request must leave the tokenizer free for others
 _INSPECTED_AT_ONCE = 2
@@ -72,7 +73,7 @@ class Readout:
             model=prepared.model.info.name,
             answers=dict(zip(request.questions, answers, strict=True)),
             usage=reader.usage(),
-            x_fingerprint=prepared.template.fingerprint,
+            x_fingerprint=effort.wording.fingerprint(prepared.template.fingerprint),
             x_traits=prepared.model.info.traits or None,
         )
 
@@ -89,45 +90,50 @@ class Readout:
         limit = prepared.model.info.context - 1
         questions, room = {}, _INSPECTED_CHARACTERS
         for planned in plans:
-            posed, outcomes = planned.poses[0], planned.question.outcomes
-            letters = dict(zip(posed.order, (label.letters for label in prepared.template.labels), strict=False))
-            text = prompter.text(posed) if room > 0 else None
+            firsts, outcomes = planned.pages or planned.poses[:1], planned.question.outcomes
+            labels = prepared.template.labels
+            letters = {option: labels[place].letters for posed in firsts for place, option in enumerate(posed.order)}
+            text = planned.pager.text(firsts[0]) if room > 0 else None
             room -= len(text or "")
             questions[planned.name] = InspectedQuestion(
                 tokens=planned.length,
                 fits=planned.length <= limit,
-                prefix_tokens=prompter.common_length - prompter.state_length + len(posed.before),
+                prefix_tokens=len(prepared.template.head) + sum(len(posed.before) for posed in firsts),
                 prompt=text,
+                pages=len(planned.pages) or None,
                 labels={outcome: letters[index] for index, outcome in enumerate(outcomes)},
             )
         common = prompter.common_length
+        paged = sum(max(0, page.length - each.pager.common_length) for each in plans for page in each.pages)
         return Inspection(
             model=prepared.model.info.name,
-            x_fingerprint=prepared.template.fingerprint,
+            x_fingerprint=effort.wording.fingerprint(prepared.template.fingerprint),
             fits=all(question.fits for question in questions.values()),
             max_prompt_tokens=limit,
             state_tokens=prompter.state_length,
-            input_tokens=common + sum(max(0, planned.poses[0].length - common) for planned in plans),
+            input_tokens=common + paged + sum(max(0, planned.poses[0].length - common) for planned in plans),
             questions=questions,
         )
 
     async def describe(self, model: str | None = None) -> Card:
         prepared = await self._current()
         info = prepared.model.info
+        wordings = {name: each.fingerprint(prepared.template.fingerprint) for name, each in WORDINGS.items()}
         limits = Limits(
             context_tokens=info.context,
             questions=MAX_QUESTIONS,
-            options=min(self._settings.max_options, prepared.max_labels),
+            options=min(self._settings.max_options, _covered(prepared, WORDINGS[self._settings.wording])),
             levels=min(MAX_LEVELS, prepared.max_labels),
             images=MAX_IMAGES if info.vision else 0,
         )
         return Card(
             model=info.name,
-            fingerprint=prepared.template.fingerprint,
+            fingerprint=wordings[self._settings.wording],
             limits=limits,
             engine=info.engine,
             read="exact" if info.exact else "top-k",
             settings=describe_defaults(self._settings),
+            wordings=wordings,
             traits=info.traits,
         )
 
@@ -151,11 +157,11 @@ class Readout:
         for name, question in request.questions.items():
             self._check_size(prepared, name, question, effort)
         prompter = Prompter(prepared.model, prepared.template, prepared.tokenizer, effort.layout)
-        await prompter.take_state(request)
+        await prompter.take_state(request, effort.wording)
         return prompter
 
     def _check_size(self, prepared: Prepared, name: str, question: Question, effort: Effort) -> None:
-        count, covered = len(question.outcomes), prepared.max_labels - effort.none_of_these
+        count, covered = len(question.outcomes), _covered(prepared, effort.wording) - effort.none_of_these
         if isinstance(question, Choice) and count > self._settings.max_options:
             reason = f"the limit is {self._settings.max_options} (SHIM_MAX_OPTIONS)"
         elif count > covered and prepared.model.info.exact:
@@ -172,29 +178,24 @@ class Readout:
         )
 
 
+def _covered(prepared: Prepared, wording: Wording) -> int:
+    """The most options, "none of these" among them. Pages need no label past Z."""
+    return MAX_OPTIONS + 1 if wording.paged and prepared.max_labels > MOST_UNPAGED else prepared.max_labels
+
+
 async def _plan(
     prepared: Prepared, prompter: Prompter, effort: Effort, questions: Iterable[tuple[str, Question]]
 ) -> list[Planned]:
     """Pose every question before any is read, so that a request that must be refused costs the engine nothing."""
     reserve = prepared.thinking_reserve if effort.thinking else 0
-    return await all_of([partial(_pose, prompter, effort, reserve, *each) for each in questions], _POSED_AT_ONCE)
-
-
-async def _pose(prompter: Prompter, effort: Effort, reserve: int, name: str, question: Question) -> Planned:
-    options = option_texts(question)
-    orders = [list(range(len(options)))]
-    if effort.orders > 1 and isinstance(question, Choice):  # reordering yes/no or a scale makes answers worse
-        orders = plan_orders(question.outcomes, effort.orders)
-    if effort.none_of_these:
-        orders = [[*order, len(options)] for order in orders]
-        options.append(NONE_OF_THESE)
-    return Planned(name, question, [await prompter.pose(question, options, order) for order in orders], reserve)
+    return await all_of([partial(plan, prompter, effort, reserve, *each) for each in questions], _POSED_AT_ONCE)
 
 
 async def _warm(prepared: Prepared, prompter: Prompter, plans: list[Planned], reader: Reader) -> None:
     shared = prompter.shared_length
-    if not shared or len(plans) + len(plans[0].poses) < 3 or not await prepared.warming.pays(shared):
+    firsts = sum(1 + len(planned.pages) * (planned.pager is prompter) for planned in plans)
+    if not shared or firsts + len(plans[0].poses) < 3 or not await prepared.warming.pays(shared):
         return
     prompt = prompter.prompt(plans[0].poses[0])
     assert isinstance(prompt, Prompt)  # a prompt with images shares nothing
-    await reader.warm(prepared.warming, prompt, prepared.template.labels[0].token, len(plans))
+    await reader.warm(prepared.warming, prompt, prepared.template.labels[0].token, firsts)

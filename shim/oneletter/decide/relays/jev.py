@@ -7,7 +7,7 @@ from oneletter.decide.backends import Backend
 from oneletter.decide.relays.link import Link, broken
 from oneletter.decide.relays.peer import CONTROL, Counts, Relayed, Served, Shape, distribution, find_listed, plain
 from oneletter.errors import SetupError
-from oneletter.letters.wording import lettered, option_texts, question_text
+from oneletter.letters.wording import WORDINGS, lettered, question_text
 from oneletter.settings import Settings
 from oneletter.wire.reply import Limits, Usage
 from oneletter.wire.request import MAX_OPTIONS, Choice, Noul, Probability, Question, Score, Text
@@ -37,7 +37,7 @@ class Jev:
         most = stated if isinstance(stated := info.get("max_options"), int) else MAX_OPTIONS
         limits = Limits(context_tokens=listed.context, questions=1, options=min(most, MAX_OPTIONS), levels=_LEVELS)
         identity = {"root": listed.root, "stated": self._backend.revision} | {name: info.get(name) for name in _TELLING}
-        return Served(listed.name, "decide", identity, limits)
+        return Served(listed.name, "decide", identity, limits, wording=WORDINGS["pairs"])
 
     def objection(self, question: Question) -> str | None:
         if isinstance(question, Score) and len(question.criteria) != _LEVELS:
@@ -46,7 +46,8 @@ class Jev:
 
     async def ask(self, served: Served, state: Text, questions: Sequence[Question]) -> tuple[list[Relayed], Usage]:
         (question,) = questions
-        asked, options = question_text(question), option_texts(question)
+        assert served.wording is not None
+        asked, options = question_text(question), served.wording.options(question)
         body: dict[str, object] = {"kind": question.type, "state": plain(state, _MARKS), "thinking": "off"}
         # Only a choice has a field for its options; what the others' outcomes mean goes under the question.
         if isinstance(question, Choice):

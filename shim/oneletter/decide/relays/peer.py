@@ -12,7 +12,7 @@ from oneletter.decide.relays.link import Link, broken
 from oneletter.engines.vllm.replies import TokenCount
 from oneletter.errors import SetupError, printable
 from oneletter.letters.control import break_up
-from oneletter.letters.wording import as_text
+from oneletter.letters.wording import Wording, as_text
 from oneletter.wire.reply import Limits, Traits, Usage
 from oneletter.wire.request import Probability, Question, Text
 
@@ -43,6 +43,8 @@ class Served:
     traits: Traits = field(default_factory=dict)
     described: bool = True
     """False where the server has no route that names its model, so that only its replies can."""
+    wording: Wording | None = None
+    """Set where the server puts letters to option texts of our making."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The Decider that asks another server. Only its probabilities are kept: the rest of an answer is built here."""
 
+from dataclasses import replace
 from functools import partial
 
 from oneletter.concurrency import all_of
@@ -9,11 +10,13 @@ from oneletter.engines.confirming import Lookout, confirmed
 from oneletter.errors import InvalidRequest, OneletterError
 from oneletter.files import digest
 from oneletter.letters.answers import build_answer
+from oneletter.letters.wording import WORDINGS
 from oneletter.settings import Settings
 from oneletter.wire.reply import Card, Extras, Inspection, Limits, Reply, Usage
 from oneletter.wire.request import MAX_QUESTIONS, Request, Score
 
 _SPELLING = 1  # part of the fingerprint: raise it with any change to what a server is sent for the same request
+_NOT_OUR_PROMPT = "This model's own server builds its prompt; leave this out"
 
 
 class Relay:
@@ -29,6 +32,10 @@ class Relay:
             return await confirmed(self._lookout.current, partial(self._decide, request, ticket), self._lookout.confirm)
 
     async def _decide(self, request: Request, ticket: Ticket, served: Served) -> Reply:
+        if wording := request.x_options.wording:
+            if wording not in self._card(served).wordings:
+                raise InvalidRequest.at(("x_options", "wording"), _NOT_OUR_PROMPT)
+            served = replace(served, wording=WORDINGS[wording])
         card = self._card(served)
         self._check_questions(request, card.limits)
         # Servers refuse a question with one outcome, and its answer is known.
@@ -63,9 +70,12 @@ class Relay:
             "options": min(served.limits.options, self._max_options),
             "questions": served.limits.questions if served.joint else MAX_QUESTIONS,
         }
+        fingerprint = digest([_SPELLING, served.engine, served.joint, served.identity])[:16]
+        unpaged = [each for each in WORDINGS.values() if served.wording and not each.paged]
         return Card(
             model=served.name or served.engine,
-            fingerprint=digest([_SPELLING, served.engine, served.joint, served.identity])[:16],
+            fingerprint=served.wording.fingerprint(fingerprint) if served.wording else fingerprint,
+            wordings={each.name: each.fingerprint(fingerprint) for each in unpaged},
             limits=served.limits.model_copy(update=limits),
             engine=served.engine,
             read="relayed",
@@ -106,7 +116,8 @@ def _check_request(request: Request) -> None:
         "reread": options.reread,
         "reason": options.reason,
         "none_of_these": options.none_of_these,
+        "truncate": options.truncate,
     }
     for name, asked in steps.items():
         if asked:
-            raise InvalidRequest.at(("x_options", name), "This model's own server builds its prompt; leave this out")
+            raise InvalidRequest.at(("x_options", name), _NOT_OUR_PROMPT)
