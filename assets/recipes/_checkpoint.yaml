@@ -1,5 +1,5 @@
 # Qwen3.8-Flash-Next in NVFP4, on either image.
-version: 1
+version: 2
 extends: _vllm
 served_name: qwen3.8-flash-next
 weights:
@@ -12,12 +12,19 @@ weights:
   ple_gib: 26.82
 needs:
   budget_gib: 81
+  capability: 8.0  # for bfloat16
+kubernetes:
+  disk_gib: 130
 args:
   load-format: safetensors
   safetensors-load-strategy: lazy  # reading the PLE table from disk needs memory-mapped shards
   max-model-len: 16384
   max-num-seqs: 8
 switches:
+  long:
+    summary: A context of 90,112 tokens, for a state of 80,000 and its question.
+    args:
+      max-model-len: 90112
   draft-vocab:
     summary: With mtp, draft from swanOne's pinned 47,172 tokens of English and code.
     draft_vocab: {pinned: true}

@@ -1,9 +1,10 @@
 # What every shipped recipe starts from. A name that begins with _ is a part, not a recipe.
-version: 1
+version: 2
 image: vllm/vllm-openai:v0.35.0
 vllm_version: 0.35.0
 needs:
   driver: 580  # the image is built on CUDA 13
+  capability: 7.5  # the oldest that it holds kernels for
 on_spark:
   reserve_gib: 26
   env:  # left alone, about 20 compilers of several GiB each start on the first request

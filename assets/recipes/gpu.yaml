@@ -1,4 +1,4 @@
-version: 1
+version: 2
 summary: Any chat model that vLLM serves, on any NVIDIA GPU; choose it with --model
 extends: _vllm
 weights:
@@ -15,3 +15,8 @@ switches:
     summary: For models with recurrent layers, such as Qwen3.5. Cache hits every 64 tokens, not only on whole blocks.
     args:
       prefix-match-unit: 64
+  repeatable:
+    summary: vLLM's batch-invariant kernels, which are slower. It refuses them for most models with recurrent layers.
+    needs: {capability: 8.0}
+    env:
+      VLLM_BATCH_INVARIANT: 1

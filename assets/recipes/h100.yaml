@@ -5,6 +5,7 @@ args:
   engram-config: {cpu_offload: true}
   gpu-memory-utilization: 0.9
   moe-backend: marlin  # 0.35.0 would pick Humming, which has no published run with this checkpoint
+  linear-backend: marlin  # the same for the MXFP8 layers, which the flag above leaves on Humming
 switches:
   disk-table:
     summary: Read the PLE table from disk, on a host with under 64 GB of RAM.

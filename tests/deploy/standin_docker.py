@@ -1,7 +1,8 @@
 """A stand-in for the `docker` command: standin_docker.py FOLDER ARGUMENTS. FOLDER/world.json says what it has.
 
 A container is a real process. It gets only the variables that it was given, a private copy of the image's `vllm` with
-the mounted files in place, and a model folder that holds only what the mounts let it reach.
+the mounted files in place, and a model folder that holds only what the mounts let it reach. Its working folder has
+those files alone in `mounted`.
 """
 
 import csv
@@ -16,7 +17,7 @@ from pathlib import Path
 
 FOLDER, WORDS = Path(sys.argv[1]), sys.argv[2:]
 WORLD = json.loads((FOLDER / "world.json").read_text())
-VALUED = {"--name", "--label", "--gpus", "--network", "--ipc", "--ulimit", "-e", "--mount", "--entrypoint"}
+VALUED = {"--name", "--label", "--gpus", "--network", "-e", "--mount", "--entrypoint"}
 
 
 def fail(message, status=1):
@@ -49,7 +50,7 @@ def run(words):
     options = {name: [] for name in (*VALUED, "--detach", "--rm")}
     while words[0].startswith("-"):
         flag = words.pop(0)
-        options[flag].append(words.pop(0) if flag in VALUED else True)
+        options.setdefault(flag, []).append(words.pop(0) if flag in VALUED else True)
     image(words.pop(0))
     if options["--entrypoint"]:
         reached("probe")
@@ -87,6 +88,8 @@ def site(folder, mounts):
             inside = copy / Path(target).relative_to(package)
             inside.unlink()
             inside.symlink_to(source)
+            (alone := folder / "mounted" / inside.relative_to(copy)).parent.mkdir(parents=True, exist_ok=True)
+            alone.symlink_to(source)
     return str(copy.parent)
 
 

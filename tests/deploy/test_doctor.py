@@ -2,6 +2,7 @@
 
 import json
 import math
+import random
 import socket
 from types import SimpleNamespace
 
@@ -9,7 +10,11 @@ import psutil
 import pytest
 
 from oneletter.decide.readout import template
+from oneletter.deploy.doctor import caching
+from oneletter.deploy.doctor.flags import PREVIEW_VERSION
+from oneletter.deploy.doctor.probes import stands_apart
 from oneletter.deploy.recipe import Selection, load
+from oneletter.letters.answers import logsumexp
 from tests.deploy.overlay import toys
 from tests.deploy.world import CHECKPOINT, FIRST, SECOND, SHARDS
 from tests.support.fake_vllm import FakeVllm
@@ -70,6 +75,9 @@ class TestMachine:
             ("b300", ["h100-filed"], "gpu", "no code for"),
             ("nvl", ["h100", *changed("gpus=3")], "gpu", "no GPU is called 3"),
             (None, ["gpu"], "gpu", "shows no GPU"),
+            ("v100", ["gpu"], "gpu", "compute capability 7.0, and this recipe needs 7.5"),
+            ("t4", ["gpu", "--with", "repeatable"], "gpu", "needs 8.0"),
+            ("nvl", ["h100", *changed("env.VLLM_BATCH_INVARIANT=1")], "repeatability", "--with repeatable"),
             ("nvl", ["h100-filed", *changed("overlay=null")], "image-files", "nine patched files"),
         ],
     )
@@ -78,7 +86,7 @@ class TestMachine:
         assert said in caught(world.doctor(*words), check)
 
     def test_an_old_driver_and_a_docker_that_is_down(self, world):
-        world.become("nvl", driver="550.54.15")
+        world.become("nvl", driver="470.57.02")
         world.docker(daemon_down=True)
         report = world.doctor("h100")
         assert "driver 580" in caught(report, "gpu") and "Cannot connect" in caught(report, "docker")
@@ -93,12 +101,23 @@ class TestMachine:
         assert faults(world.doctor("h100", "--with", "disk-table")) == set()
 
     def test_other_work_on_a_spark(self, world):
-        world.become("spark", job="GPU-1, 4242, comfyui")
+        world.become("spark", job="GPU-1, 4242, 21000, comfyui")
         world.memory(121.69, 95)
         with socket.create_server(("127.0.0.1", world.vllm_port)):
             report = world.doctor("spark")
         assert "comfyui (pid 4242)" in caught(report, "gpu-free") and "--vllm-port" in caught(report, "ports")
         assert "already uses 26.7 GiB" in caught(report, "host-memory")
+
+    @pytest.mark.parametrize(("mib", "status"), [("176", "warn"), ("[N/A]", "fail")])
+    def test_a_desktops_daemon_on_a_spark_is_a_warning_if_it_is_seen_to_be_small(self, world, mib, status):
+        world.become("spark", job=f"GPU-1, 77, {mib}, /usr/libexec/gnome-remote-desktop-daemon")
+        assert "gnome-remote-desktop-daemon" in caught(world.doctor("spark"), "gpu-free", status)
+
+    def test_what_the_preview_image_gets_wrong(self, world):
+        assert faults(world.doctor("h100-filed")) == set()
+        report = world.doctor("h100-filed", "--with", "mtp", *changed("args.enable-prefix-caching=null"))
+        assert "--no-enable-prefix-caching" in caught(report, "preview-cache", "warn")
+        assert "beside a generation" in caught(report, "exact-reads", "warn")
 
     def test_port_8888_on_a_spark(self, world, monkeypatch):
         monkeypatch.setattr("oneletter.deploy.doctor.host.port_is_free", lambda *_: True)
@@ -118,10 +137,14 @@ class TestMachine:
         monkeypatch.setenv("HOME", str(world.folder))
         monkeypatch.setenv("VLLM_API_KEY", "secret-1")
         keys = changed("args.api-key=secret-2", "env.HF_TOKEN=secret-3", "shim.api-key=secret-4")
+        keys += changed("env.MINE=secret-5", 'args.hf-overrides={"a": ["secret-6"]}', "docker.label=secret-7")
+        keys += changed("summary=secret-8", "gpus=GPU-1", "draft_vocab.file=/secret-9/ids", "served_name=m")
+        keys += ["--with", "mtp", "--model", "/data/secret-10"]
         text = world.oneletter("doctor", "h100", *world.ports, *keys, "--json").out
         assert not any(private in text for private in ("secret-", str(world.folder), "GPU-1"))
         report = json.loads(text)
         assert (report["version"], report["ok"], report["machine"]["gpus"][0]["name"]) == (1, False, "NVIDIA H100 NVL")
+        assert report["recipe"]["args"].items() >= {"moe-backend": "marlin", "port": world.vllm_port}.items()
 
 
 class TestWeights:
@@ -191,10 +214,34 @@ class Attentive(FakeVllm):
 
     mass = 0.9
     wobble = 0.0
+    version = "0.35.0"
+    forgets = False
+    """A long hit in the cache restores the wrong state."""
+    processed = False
+    """As under --logprobs-mode processed_logprobs, with `penalty` as the server's default."""
+    penalty = 1
+
+    async def _route(self, path, body, headers, receive):
+        if path == "/version":
+            return 200, {"version": self.version}
+        if path == "/metrics":
+            return 200, f'vllm:cache_config_info{{enable_prefix_caching="{bool(self.cache_step)}"}} 1.0'.encode()
+        self._body = body
+        return await super()._route(path, body, headers, receive)
+
+    def _recall(self, *prompt):
+        self._cached = super()._recall(*prompt)
+        return self._cached
 
     def _next_token(self, prompt):
         self.position_bias = -self.position_bias or self.wobble
+        if self.forgets and self._cached > 3000:
+            prompt = prompt.replace("sent to Oslo", "")
         known = super()._next_token(prompt.replace("invoice has not been paid", ""))
+        if self.processed:
+            power = self._body.get("repetition_penalty", self.penalty) / (self._body["temperature"] or 1)
+            total = logsumexp([logprob * power for logprob in known.values()])
+            return {token: logprob * power - total for token, logprob in known.items()}
         return {token: logprob + math.log(self.mass / 0.9) for token, logprob in known.items()}
 
 
@@ -209,7 +256,7 @@ class TestLive:
 
     def test_a_sound_server_passes_every_check(self, examine):
         checks = ["model", "exposure", "context", "exact-reads", "thinking-off", "control-tokens", "opposites"]
-        checks += ["prefix-cache", "repeatability"]
+        checks += ["prefix-cache", "repeatability", "raw-logprobs", "cached-reads"]
         assert {check: each["status"] for check, each in examine(Attentive()).items()} == dict.fromkeys(checks, "ok")
 
     @pytest.mark.parametrize(
@@ -221,6 +268,11 @@ class TestLive:
             ({"mass": 0.01}, "thinking-off", "fail", "enable_thinking=false"),
             ({"wobble": 1.0}, "repeatability", "warn", "--with repeatable"),
             ({"cache_step": None}, "prefix-cache", "warn", "--enable-prefix-caching"),
+            ({"forgets": True}, "cached-reads", "fail", "--no-enable-prefix-caching"),
+            ({"forgets": True, "wobble": 0.02}, "cached-reads", "fail", "a cached read's probabilities are 0.5"),
+            ({"processed": True}, "raw-logprobs", "warn", "--logprobs-mode raw_logprobs"),
+            ({"processed": True, "penalty": 1.5}, "raw-logprobs", "fail", "move a letter's logprob by"),
+            ({"version": PREVIEW_VERSION}, "preview-cache", "warn", "--no-enable-prefix-caching"),
         ],
     )
     def test_one_fault_gives_one_finding(self, examine, fault, check, status, said):
@@ -244,11 +296,40 @@ class TestLive:
 
         assert "ordinary text" in caught(examine(Plain()), "control-tokens", "warn")
 
-    @pytest.mark.parametrize("name", ["spark", "h100"])
-    @pytest.mark.parametrize(("switches", "status"), [([], "ok"), (["one-question"], "warn")])
-    def test_the_recipes_cache_flags_let_a_hybrid_model_reuse_an_ordinary_state(self, examine, name, switches, status):
-        step = load(Selection(name, switches)).args.get("prefix-match-unit", 1600)  # Flash-Next's block
-        assert examine(Attentive(hybrid=True, cache_step=step))["prefix-cache"]["status"] == status
+    def test_the_cache_is_judged_by_five_cold_reads_of_4000_tokens_and_one_cached(self, examine):
+        examine(fake := Attentive())
+        salted = [body for body in fake.reads() if "cache_salt" in body and len(body["prompt"]) > 3000]
+        assert (len(salted), len({body["cache_salt"] for body in salted})) == (6, 5)
+        assert len({tuple(body["prompt"]) for body in salted}) == 1 and 3900 < len(salted[0]["prompt"]) < 4300
+
+    def test_cached_reads_are_not_judged_without_a_cache_or_where_cold_reads_vary_as_much(self, examine):
+        vars(preview := Attentive(cache_step=None)).update(version=PREVIEW_VERSION)
+        report = examine(preview)
+        assert (report["cached-reads"]["status"], faults(report)) == ("skip", set())
+        assert max(len(body["prompt"]) for body in preview.reads()) < 1000
+        vars(noisy := Attentive()).update(wobble=3.0)
+        assert examine(noisy)["cached-reads"]["status"] == "ok"
+
+    def test_no_prompt_is_short_enough_to_be_taken_for_a_decode_step(self, examine):
+        examine(fake := Attentive(hybrid=True))
+        assert min(len(body["prompt"]) for path, body, _ in fake.calls if path == "/v1/completions") > 8
+
+    def test_a_failure_can_be_ignored(self, examine):
+        vars(fake := Attentive()).update(forgets=True)
+        assert examine(fake, "--ignore", "cached-reads")["cached-reads"]["status"] == "fail"  # and the status is 0
+
+    @pytest.mark.parametrize("noise", [0.01, 0.05, 0.2])
+    def test_noise_alone_almost_never_fails_a_cached_read(self, noise):
+        dice = random.Random(0)
+        trials = [[[dice.gauss(0.5, noise)] for _ in range(6)] for _ in range(2000)]
+        assert sum(stands_apart(reads[0], reads[1:], caching._ROUNDING) for reads in trials) <= 4
+
+    @pytest.mark.live
+    def test_a_real_models_cached_read_and_logprobs_pass(self, bare_world, live_url, monkeypatch):
+        monkeypatch.setattr(caching, "_LONG_TOKENS", 300)  # a CPU would take minutes over 4,000
+        report = bare_world.doctor("--vllm", live_url)
+        checks = ("exact-reads", "control-tokens", "raw-logprobs", "prefix-cache", "cached-reads")
+        assert {check: report[check]["status"] for check in checks} == dict.fromkeys(checks, "ok")
 
     def test_another_model_a_missing_key_and_no_server(self, examine, bare_world, monkeypatch):
         assert "does not serve other" in caught(examine(Attentive(), "--model", "other"), "model")

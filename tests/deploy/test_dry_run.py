@@ -102,7 +102,9 @@ def test_a_pod_lays_the_overlay_in_place_and_serves_without_docker(world):
     calls = paste(world, script)
     assert ["overlay", "apply", "current", "--to", toys.PACKAGE] in calls["oneletter"]
     assert f"oneletter overlay undo current --to {toys.PACKAGE}" in script
-    assert "docker" not in calls and "HF_HUB_OFFLINE=1" in (world.folder / "recorders/vllm.env").read_text()
+    variables = (world.folder / "recorders/vllm.env").read_text()
+    assert "docker" not in calls and "HF_HUB_OFFLINE=1" in variables
+    assert f"TRITON_CACHE_DIR={world.folder}/state/kernels/triton" in variables
 
     (prepare,) = [call for call in calls["oneletter"] if call[0] == "up"]
     assert (world.oneletter(*prepare).status, world.calls()) == (0, [])
@@ -144,6 +146,16 @@ def test_compose_accepts_the_file_and_reads_the_same_container(compose, name):
     assert mounts == [(each.host, each.target, each.writable) for each in wanted.mounts]
     assert shim["environment"]["SHIM_VLLM_API_KEY"] == "engine-secret"
     assert Path(shim["build"]["context"], shim["build"]["dockerfile"]).is_file()
+
+
+def test_compose_takes_a_recipes_docker_flags_or_names_the_one_that_it_cannot(compose, offline_world):
+    changes = ["docker.shm-size=1g", "docker.memory=2g", "docker.init=true", "docker.volume=/a:/b:ro"]
+    vllm = compose("h100-filed", *(word for change in changes for word in ("--set", change)))["vllm"]
+    assert (vllm["cap_add"], vllm["ulimits"]) == (["SYS_PTRACE", "SYS_NICE"], {"memlock": -1, "stack": 64 << 20})
+    assert (int(vllm["shm_size"]), int(vllm["mem_limit"]), vllm["init"]) == (1 << 30, 2 << 30, True)
+    assert (vllm["network_mode"], vllm["ipc"], vllm["volumes"][-1]["target"]) == ("host", "host", "/b")
+    refused = offline_world.oneletter("up", "gpu", "--compose", "--set", "docker.blkio-weight=10")
+    assert (refused.status, refused.out, "docker.blkio-weight" in refused.last) == (2, "", True)
 
 
 def test_compose_keeps_awkward_paths_and_gives_the_shim_its_files(compose):

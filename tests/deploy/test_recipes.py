@@ -1,6 +1,7 @@
 """Recipes, and the container that each makes on a given machine."""
 
 import json
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -37,7 +38,8 @@ def test_every_recipe_pins_its_weights_binds_loopback_and_writes_only_to_kernel_
     made = container(name)
     assert all(source.pinned for source in load(Selection(name)).weights.sources)
     assert (flag(made, "--host"), made.secrets) == ("127.0.0.1", ("VLLM_API_KEY",))
-    assert {mount.target for mount in made.mounts if mount.writable} == {"/root/.cache/vllm", "/root/.cache/flashinfer"}
+    caches = {"/root/.cache/vllm", "/root/.cache/flashinfer", "/root/.triton", "/root/.humming"}
+    assert {mount.target for mount in made.mounts if mount.writable} == caches
 
 
 @pytest.mark.parametrize(
@@ -54,6 +56,28 @@ def test_flash_next_gets_its_overlay_and_context_and_drafts_only_if_asked(name, 
     variable = {"current": "ONELETTER_DRAFT_VOCAB", "filed": "VLLM_MTP_DRAFT_VOCAB"}[kind]
     assert drafting.env[variable] in [mount.target for mount in drafting.mounts]
     assert json.loads(flag(drafting, "--speculative-config"))["use_local_argmax_reduction"]
+
+
+@pytest.mark.parametrize("name", ["spark-filed", "h100-filed"])
+def test_the_preview_image_gets_its_capabilities_and_no_prefix_cache(name):
+    made = container(name)
+    assert "--no-enable-prefix-caching" in made.args
+    assert {"--cap-add=SYS_PTRACE", "--cap-add=SYS_NICE", "--ulimit=stack=67108864"} <= {*chain(*made.run_words())}
+
+
+def test_any_docker_flag_can_be_added_and_ours_replaced():
+    changes = ["docker.shm_size=16g", "docker.--cpus=1", "docker.init=true", "docker.tty=false", "docker.ipc=private"]
+    made = container("h100", overrides=[*changes, 'docker.device=["/dev/a", "/dev/b"]'])
+    words = [*chain(*made.run_words())]
+    added = ["--shm-size=16g", "--cpus=1", "--init", "--tty=false", "--device=/dev/a", "--device=/dev/b"]
+    assert {*words} - {*chain(*container("h100").run_words())} >= {*added, "--ipc=private"}
+    assert ("--ipc=host" in words, words[-1]) == (False, made.image)
+    assert made.fingerprint != container("h100").fingerprint
+
+
+def test_a_version_2_file_has_docker_flags_and_a_cluster():
+    recipe = load(Selection(str(SAMPLE.with_name("recipe-v2.yaml"))))
+    assert (recipe.docker, recipe.kubernetes.replicas) == ({"shm-size": "16g", "cap-add": ("IPC_LOCK",)}, 3)
 
 
 def test_spark_filed_mounts_the_packed_table_and_has_swanones_budget_at_most():
@@ -202,6 +226,8 @@ def test_only_what_the_container_uses_changes_its_fingerprint(monkeypatch):
         (Selection("h100", overrides=["shim.port=8890"]), "cannot listen on port 8890"),
         (Selection("h100", overrides=["shim.vllm=http://127.0.0.1:1"]), "shim.vllm is set for you"),
         (Selection("h100", overrides=["overlay=mine"]), "no overlay 'mine'"),
+        (Selection("h100", overrides=["docker.gpus=all"]), "use the setting gpus"),
+        (Selection("h100", overrides=["docker.-v=/a:/a"]), "give its long name"),
         (Selection("gpu", model="not a name"), "weights.sources.0.repo"),
     ],
 )
@@ -214,7 +240,7 @@ def test_a_mistake_is_named(selection, cause):
     ("text", "cause"),
     [
         ("", "not a recipe"),
-        ("version: 2", "upgrade oneletter"),
+        ("version: 3", "upgrade oneletter"),
         ("version: 1\nextends: mine.yaml", "extends itself"),
         ("version: 1\nimage: x\nweights: {}", "names no weights"),
         ("version: 1\nextends: gpu\nargs: [a]", "args: Input should be"),

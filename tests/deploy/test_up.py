@@ -138,6 +138,23 @@ def test_a_wrong_hash_in_the_image_stops_it_before_the_download(world):
     assert (world.hub.sent, world.containers()) == ([], {})
 
 
+def test_a_card_that_is_too_old_stops_it_before_anything_is_fetched(world):
+    world.become("v100")
+    result = world.up("gpu")
+    assert (result.status, "compute capability 7.0" in result.last) == (1, True)
+    assert (world.hub.asked, world.calls("pull")) == ([], [])
+
+
+def test_a_start_that_fails_still_leaves_its_report(world, monkeypatch):
+    monkeypatch.chdir(world.folder)
+    world.docker(server=["sh", "-c", "echo a private prompt; exit 1", "vllm"])
+    assert world.up(*H100, "--check").status == 1
+    text = (world.folder / "oneletter-check-h100.json").read_text()
+    report = json.loads(text)
+    assert (report["ok"], "ended with status 1" in report["error"], "private" in text) == (False, True, False)
+    assert {"gpu", "image-files", "weights-pinned"} <= {each["check"] for each in report["findings"]}
+
+
 def test_a_tampered_overlay_is_rebuilt_before_it_is_mounted(world):
     world.docker(server=["false"])
     world.up(*H100)

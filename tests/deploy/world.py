@@ -8,6 +8,7 @@ import subprocess
 import sys
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler
+from itertools import pairwise
 from pathlib import Path
 from subprocess import PIPE
 
@@ -18,7 +19,8 @@ HERE = Path(__file__).parent
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 FIRST, SECOND = "Mia-AiLab/Qwen3.8-Flash-Next-NVFP4", "local-inference-lab/Qwen3.8-Flash-Next-NVFP4"
 GPUS = {"nvl": "NVIDIA H100 NVL, 95830", "h100-80": "NVIDIA H100 80GB HBM3, 81559", "spark": "NVIDIA GB10, [N/A]"}
-GPUS["b300"] = "NVIDIA B300 SXM6, 275040"
+GPUS |= {"b300": "NVIDIA B300 SXM6, 275040", "v100": "Tesla V100-SXM2-32GB, 32768", "t4": "Tesla T4, 15360"}
+CAPABILITIES = {"spark": 12.1, "b300": 10.3, "v100": 7.0, "t4": 7.5}
 
 
 def shard(fill):
@@ -27,7 +29,7 @@ def shard(fill):
 
 
 CHECKPOINT = {
-    "config.json": (HERE / "flash_next_config.json").read_bytes(),
+    "config.json": json.dumps({"model_type": "qwen3_8_flash_next"}).encode(),
     "tokenizer.json": b"{}",
     "model.safetensors.index.json": json.dumps({"weight_map": dict(zip("ab", SHARDS, strict=True))}).encode(),
     SHARDS[0]: shard(b"a"),
@@ -117,7 +119,9 @@ class World:
 
     def become(self, gpu, *, driver="580.95.05", job=""):
         card = f"0, GPU-1, {GPUS[gpu]}, {driver}" if gpu else ""
-        self.program("nvidia-smi", f"case $1 in --query-gpu=*) echo '{card}';; *) echo '{job}';; esac")
+        capability = f"echo 'GPU-1, {CAPABILITIES.get(gpu, 9.0)}'" if int(driver[:3]) >= 510 else "exit 2"
+        cases = f"*compute_cap*) {capability};; --query-gpu=*) echo '{card}';; *) echo '{job}';;"
+        self.program("nvidia-smi", f"case $1 in {cases} esac")
         self._monkeypatch.setattr("platform.machine", lambda: "aarch64" if gpu == "spark" else "x86_64")
         self.docker(architecture="arm64" if gpu == "spark" else "amd64")
         self.memory(121.69, 115)
@@ -157,6 +161,7 @@ class World:
         """The worst finding of each check."""
         result = self.oneletter("doctor", *self.ports, *words, "--json")
         findings = json.loads(result.out)["findings"]
-        assert result.status == any(finding["status"] == "fail" for finding in findings)
+        ignored = [word for flag, word in pairwise(words) if flag == "--ignore"]
+        assert result.status == any(each["status"] == "fail" and each["check"] not in ignored for each in findings)
         order = ["skip", "ok", "warn", "fail"]
         return {each["check"]: each for each in sorted(findings, key=lambda each: order.index(each["status"]))}

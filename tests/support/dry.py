@@ -1,6 +1,6 @@
 """The dry vLLM: the real server, scheduler and cache on Flash-Next's own model class, with no GPU and no weights.
 
-Its logprobs mean nothing, and `GET /dry` gives its plan and its counts. docs/development.md lists the variables that
+Its logprobs mean nothing, and `GET /dry` gives its plan and its counts. docs/architecture.md lists the variables that
 name it. A start takes over half a minute, so share one. Run alone: python -m tests.support.dry PORT RECIPE [SWITCH...]
 """
 

@@ -5,8 +5,19 @@ from typing import Annotated
 import typer
 
 from oneletter.cli.flags import AsJson, flag, stdout
-from oneletter.cli.up import RECIPE_HELP, DraftVocab, Overrides, PleTable, ShimPort, Switches, VllmPort, overrides_from
+from oneletter.cli.up import (
+    RECIPE_HELP,
+    DraftVocab,
+    Ignored,
+    Overrides,
+    PleTable,
+    ShimPort,
+    Switches,
+    VllmPort,
+    overrides_from,
+)
 from oneletter.deploy.doctor import report
+from oneletter.deploy.doctor.finding import known_checks
 from oneletter.deploy.machine import this_machine
 from oneletter.deploy.plan import make_plan
 from oneletter.deploy.recipe import Selection, load
@@ -27,10 +38,12 @@ def doctor(
     vllm_port: VllmPort = None,
     ple_table: PleTable = None,
     draft_vocab: DraftVocab = None,
+    ignore: Ignored = None,
     as_json: AsJson = False,
 ) -> None:
     """Say what is wrong with a machine, a recipe or a running vLLM, and the fix. Exits with 1 if a check fails."""
     machine, plan = this_machine(), None
+    ignored = known_checks(ignore or ())
     if recipe or not vllm:
         changes = overrides_from(overrides, port, vllm_port, ple_table, draft_vocab)
         selection = Selection(recipe or report.fitting_recipe(machine), switches or (), model, changes)
@@ -44,6 +57,6 @@ def doctor(
         if not as_json:
             stdout.print(str(finding))
     if as_json:
-        print(report.to_json(findings, machine, plan))
-    if any(finding.status == "fail" for finding in findings):
+        print(report.to_json(findings, machine, plan, ignored))
+    if any(finding.status == "fail" and finding.check not in ignored for finding in findings):
         raise typer.Exit(1)

@@ -8,15 +8,19 @@ import typer
 
 from oneletter.cli.flags import flag
 from oneletter.deploy import launch, script
+from oneletter.deploy.checkup import up_and_check
+from oneletter.deploy.compose import compose_file
 from oneletter.deploy.doctor.finding import known_checks, require
 from oneletter.deploy.doctor.flags import check_flags
+from oneletter.deploy.kubernetes import manifests
 from oneletter.deploy.machine import this_machine
 from oneletter.deploy.plan import Site, make_plan
 from oneletter.deploy.recipe import Selection, deployment_name, load, names
 from oneletter.deploy.watch import watch
 from oneletter.errors import UsageError
 from oneletter.files import expanded
-from oneletter.progress import stderr
+from oneletter.progress import Progress, stderr
+from oneletter.report.blocks import as_text
 
 app = typer.Typer()
 
@@ -28,6 +32,7 @@ Overrides = Annotated[
 ShimPort = Annotated[int | None, flag("PORT", "The shim's port.  [default: 8009]", "--port")]
 VllmPort = Annotated[int | None, flag("PORT", "vLLM's port.  [default: 8890]", "--vllm-port")]
 PleTable = Annotated[Path | None, flag("FOLDER", "MiaAI Lab's packed PLE table, for spark-filed.")]
+Ignored = Annotated[list[str] | None, flag("CHECK", "Go on although this check fails.")]
 DraftVocab = Annotated[Path | None, flag("FILE", "A draft vocabulary, for --with mtp.")]
 
 
@@ -57,15 +62,20 @@ def up(
     ple_table: PleTable = None,
     draft_vocab: DraftVocab = None,
     clone: Annotated[Path | None, flag("CLONE", "A clone of swanone-recipe, to take its files from.", "--from")] = None,
-    ignore: Annotated[list[str] | None, flag("CHECK", "Go on although this check fails.")] = None,
+    ignore: Ignored = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the commands, and do nothing.")] = False,
     compose: Annotated[bool, typer.Option("--compose", help="A dry run that prints a Compose file.")] = False,
     pod: Annotated[bool, typer.Option("--pod", help="A dry run for a shell inside the image, with no Docker.")] = False,
+    kubernetes: Annotated[bool, typer.Option("--kubernetes", help="A dry run that prints manifests.")] = False,
     prepare: Annotated[bool, typer.Option("--prepare", help="Check, download and build, but start nothing.")] = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="Also measure accuracy and speed, and write a report that you can send.")
+    ] = False,
 ) -> None:
     """Start vLLM in Docker and the shim in front of it, check both, and print the endpoint."""
-    if (compose and pod) or (prepare and (dry_run or compose)):
-        raise UsageError("choose one of --dry-run, --compose, --pod and --prepare")
+    printing = dry_run or compose or kubernetes or (pod and not prepare)
+    if compose + pod + kubernetes > 1 or printing + prepare + check > 1:
+        raise UsageError("choose one of --dry-run, --compose, --kubernetes, --pod, --prepare and --check")
     changes = overrides_from(overrides, port, vllm_port, ple_table, draft_vocab, clone)
     selection = Selection(recipe, switches or (), model, changes, known_checks(ignore or ()))
     machine = this_machine()
@@ -73,12 +83,17 @@ def up(
     launcher = launch.Launcher(machine, stderr.print, selection.ignored)
     if prepare:
         launcher.prepare(plan, pod=pod)
-    elif dry_run or compose or pod:
+    elif printing:
         require(check_flags(plan), selection.ignored)
-        render = script.compose_file if compose else script.pod_commands if pod else script.docker_commands
+        forms = {compose_file: compose, manifests: kubernetes, script.pod_commands: pod}
+        render = next((form for form, chosen in forms.items() if chosen), script.docker_commands)
         typer.echo(render(plan, selection).encode(errors="surrogateescape"), nl=False)  # paths, whatever the locale
     else:
-        launcher.up(plan)
+        if check:
+            trial = up_and_check(launcher, plan, Path(f"oneletter-check-{plan.site.name}.json"), Progress())
+            stderr.print(as_text(trial.sections()))
+        else:
+            launcher.up(plan)
         stderr.print(f"{plan.recipe.model} is ready; stop it with `oneletter down {plan.site.name}`")
         print(plan.shim_url)
 

@@ -46,6 +46,15 @@ class Container:
     """Variables that Docker copies from our environment, so that their values are on no command line."""
     mounts: tuple[Mount, ...]
     args: tuple[str, ...]
+    flags: Mapping[str, str | bool | tuple[str, ...]]
+    """The recipe's further flags for `docker run`."""
+
+    @property
+    def options(self) -> list[tuple[str, str | bool]]:
+        """The flags that vLLM needs and then the recipe's, once for each value."""
+        given = {"network": "host", "ipc": "host", **self.flags}
+        lists = {flag: value if isinstance(value, tuple) else (value,) for flag, value in given.items()}
+        return [("ulimit", "memlock=-1"), *((flag, each) for flag, values in lists.items() for each in values)]
 
     @property
     def labels(self) -> dict[str, str]:
@@ -57,7 +66,7 @@ class Container:
         return [
             ["docker", "run", "--detach", "--name", self.name],
             [word for name, value in self.labels.items() for word in ("--label", f"{name}={value}")],
-            ["--gpus", gpus, "--network", "host", "--ipc", "host", "--ulimit", "memlock=-1"],
+            ["--gpus", gpus, *(_option(*each) for each in self.options)],
             *(["-e", each] for each in (*(f"{name}={value}" for name, value in self.env.items()), *self.secrets)),
             *(["--mount", str(mount)] for mount in self.mounts),
             [self.image],
@@ -71,6 +80,11 @@ class State:
     oom_killed: bool
     fingerprint: str | None
     """None for a container that we did not start."""
+
+
+def _option(flag: str, value: str | bool) -> str:
+    """One word, so that no value can be taken for the image."""
+    return f"--{flag}" if value is True else f"--{flag}={'false' if value is False else value}"
 
 
 def _csv(fields: list[str]) -> str:

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, aclosing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from oneletter.decide.connect import Server, open_decider
 from oneletter.deploy import docker, interrupts, overlay, view, weights
@@ -13,6 +13,7 @@ from oneletter.deploy.background import Background
 from oneletter.deploy.doctor import checkpoint, host, live
 from oneletter.deploy.doctor.finding import CheckFailed, Finding, require
 from oneletter.deploy.doctor.flags import check_flags
+from oneletter.deploy.doctor.probes import WARM_UP
 from oneletter.deploy.machine import Machine
 from oneletter.deploy.plan import KEY_VARIABLE, Plan, Site, home
 from oneletter.errors import EngineError, OneletterError, SetupError
@@ -31,6 +32,8 @@ class Launcher:
     machine: Machine
     say: Callable[[str], None]
     ignored: frozenset[str] = frozenset()
+    findings: list[Finding] = field(default_factory=list)
+    """Of every check made so far."""
 
     def up(self, plan: Plan) -> None:
         """If interrupted, it stops what it started. If a later stage fails, a loaded vLLM is kept for the next try."""
@@ -162,6 +165,7 @@ class Launcher:
 
     def _require(self, findings: Iterable[Finding]) -> None:
         found = list(findings)
+        self.findings.extend(found)
         for finding in found:
             self.say(str(finding))
         require(found, self.ignored)
@@ -212,7 +216,7 @@ def _await_shim(plan: Plan, shim: Background) -> None:
 async def _first_decision(plan: Plan) -> None:
     async with open_decider(Server(plan.shim_url, reveal(plan.shim.api_key))) as remote:
         try:
-            await remote.decide(live.WARM_UP)
+            await remote.decide(WARM_UP)
         except OneletterError as error:
             raise SetupError(f"the shim gave no decision: {error.message}") from None
 

@@ -20,6 +20,7 @@ class Gpu:
     name: str
     gib: float | None  # a Spark reports none of its own
     driver: str
+    capability: float | None = None
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class GpuJob:
     gpu_uuid: str
     pid: str
     name: str
+    gib: float | None
 
 
 @dataclass(frozen=True)
@@ -47,11 +49,14 @@ class Machine:
 
 
 def this_machine() -> Machine:
+    cards = _nvidia_smi("gpu", "index,uuid,name,memory.total,driver_version")
+    # Asked apart, since an old driver refuses a whole query for a field that it does not know.
+    capabilities = {uuid: _number(value) for uuid, value in _nvidia_smi("gpu", "uuid,compute_cap")} if cards else {}
     gpus = [
-        Gpu(index, uuid, name, int(mib) / 1024 if mib.isdigit() else None, driver)
-        for index, uuid, name, mib, driver in _nvidia_smi("gpu", "index,uuid,name,memory.total,driver_version")
+        Gpu(index, uuid, name, _gib(mib), driver, capabilities.get(uuid)) for index, uuid, name, mib, driver in cards
     ]
-    jobs = [GpuJob(*row) for row in _nvidia_smi("compute-apps", "gpu_uuid,pid,process_name")] if gpus else []
+    running = _nvidia_smi("compute-apps", "gpu_uuid,pid,used_memory,process_name") if cards else []
+    jobs = [GpuJob(uuid, pid, name, _gib(mib)) for uuid, pid, mib, name in running]
     architecture = _ARCHITECTURES.get(platform.machine(), platform.machine().lower())
     return Machine(architecture, read_memory(), _cgroup_gib(), tuple(gpus), tuple(jobs))
 
@@ -72,6 +77,16 @@ def _nvidia_smi(kind: str, fields: str) -> list[list[str]]:
         return []
     count = fields.count(",") + 1
     return [row[:count] for row in csv.reader(output.stdout.splitlines(), skipinitialspace=True) if len(row) >= count]
+
+
+def _number(text: str) -> float | None:
+    """None for nvidia-smi's [N/A]."""
+    return float(text) if text.replace(".", "", 1).isdecimal() else None
+
+
+def _gib(mib: str) -> float | None:
+    size = _number(mib)
+    return None if size is None else size / 1024
 
 
 def _cgroup_gib() -> float | None:

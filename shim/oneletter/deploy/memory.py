@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from oneletter.deploy.recipe import OnSpark
+from oneletter.deploy.schema import OnSpark
 
 SPARK_TOTAL_GIB = 121.69
 _AVAILABLE_FLOOR_GIB = 6

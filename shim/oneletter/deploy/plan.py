@@ -13,7 +13,7 @@ from oneletter.deploy import overlay
 from oneletter.deploy.docker import Container, Mount
 from oneletter.deploy.machine import Machine
 from oneletter.deploy.memory import SPARK_TOTAL_GIB, safe_share
-from oneletter.deploy.recipe import Recipe, Weights
+from oneletter.deploy.schema import Recipe, Weights
 from oneletter.deploy.weights import hub_cache
 from oneletter.errors import UsageError
 from oneletter.files import expanded
@@ -21,7 +21,14 @@ from oneletter.settings import Settings, load_settings, spellings
 
 KEY_VARIABLE = "VLLM_API_KEY"
 _CONTAINER_PREFIX = "oneletter-"
-_COMPILER_CACHES = ("vllm", "flashinfer")  # kept between starts, so that kernels compile once
+# Kept between starts, so that kernels compile once. With compilation off, vLLM leaves Triton's where Triton puts it.
+_COMPILER_CACHES = {
+    "vllm": "/root/.cache/vllm",
+    "flashinfer": "/root/.cache/flashinfer",
+    "triton": "/root/.triton",
+    "humming": "/root/.humming",
+}
+_CACHE_VARIABLES = {"VLLM_CACHE_ROOT": "vllm", "TRITON_CACHE_DIR": "triton/cache"}  # where nothing can be mounted
 _JSON_LISTS = ("allowed-origins", "allowed-methods", "allowed-headers")
 
 
@@ -102,12 +109,14 @@ class Plan:
 
     @property
     def caches(self) -> list[Mount]:
-        return [Mount(home() / "kernels" / name, f"/root/.cache/{name}", writable=True) for name in _COMPILER_CACHES]
+        return [Mount(home() / "kernels" / name, target, writable=True) for name, target in _COMPILER_CACHES.items()]
 
     @property
     def fingerprint(self) -> str:
         """Of whatever needs a new container when it changes. It holds for commands pasted under another home folder."""
         settings = {"image", "gpus", "overlay", "weights", "served_name", "ple_table", "draft_vocab", "env"}
+        if self.recipe.docker:
+            settings.add("docker")
         flags = sorted(_flag_words(*each) for each in self.recipe.args.items())
         text = json.dumps([self.recipe.model_dump(mode="json", include=settings), flags], sort_keys=True)
         return hashlib.sha256(without_home(text).encode()).hexdigest()[:12]
@@ -126,7 +135,8 @@ class Plan:
 
         args = [place(self.view, f"/{self.view.name}"), "--served-model-name", recipe.model]
         args += [word for flag, value in recipe.args.items() for word in _flag_words(flag, value)]
-        env = dict(recipe.env)
+        env = {} if mounted else {name: str(home() / "kernels" / part) for name, part in _CACHE_VARIABLES.items()}
+        env |= recipe.env
         if recipe.ple_table:
             env["VLLM_PLE_PACKED_TABLE_DIR"] = place(recipe.ple_table.folder, "/ple-table")
         if self.draft_vocab and recipe.draft_vocab.variable:
@@ -144,6 +154,7 @@ class Plan:
             secrets=(KEY_VARIABLE,),
             mounts=(*mounts, *self.caches),
             args=tuple(args),
+            flags=recipe.docker,
         )
 
     def shim_args(self, backends: str | None = None) -> list[str]:
@@ -155,21 +166,21 @@ class Plan:
 
     def write_backends(self) -> None:
         if self.recipe.relay:
-            write_backends(self.site.backends, self.vllm_url, self.recipe)
+            self.site.backends.write_text(backends_file(self.vllm_url, self.recipe))
 
     def shim_env(self) -> dict[str, str]:
         given = {name: value for name, value in self.recipe.shim.items() if name not in ("host", "port")}
         return {spellings(name.replace("-", "_"))[1]: _text(value) for name, value in given.items()}
 
 
-def write_backends(path: Path, url: str, recipe: Recipe) -> None:
+def backends_file(url: str, recipe: Recipe, *, keyed: bool = True) -> str:
     """The shim's file of back ends, for a Clef model that vLLM serves on its own decision route."""
     entry = {"kind": "clef", "url": url, "model": recipe.model}
     if not recipe.weights.folder:  # vLLM sees only the view folder, so it cannot say which weights these are
         entry["revision"] = recipe.weights.sources[0].revision
-    if os.environ.get(KEY_VARIABLE):
+    if keyed and os.environ.get(KEY_VARIABLE):
         entry["key_env"] = KEY_VARIABLE
-    path.write_text(json.dumps({"version": 1, "models": {recipe.model: entry}}, indent=2))
+    return json.dumps({"version": 1, "models": {recipe.model: entry}}, indent=2)
 
 
 def make_plan(recipe: Recipe, machine: Machine) -> Plan:

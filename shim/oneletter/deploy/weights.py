@@ -13,7 +13,7 @@ import huggingface_hub as hub
 from huggingface_hub import constants
 from huggingface_hub.errors import HfHubHTTPError
 
-from oneletter.deploy.recipe import Repository, Weights
+from oneletter.deploy.schema import Repository, Weights
 from oneletter.errors import SetupError
 from oneletter.files import expanded
 

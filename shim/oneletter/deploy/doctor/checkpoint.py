@@ -9,7 +9,7 @@ from oneletter.deploy.doctor.finding import Finding, judged
 from oneletter.deploy.doctor.host import gpu_memory
 from oneletter.deploy.machine import Machine
 from oneletter.deploy.plan import Plan
-from oneletter.deploy.recipe import PleTable, Recipe, Weights
+from oneletter.deploy.schema import PleTable, Recipe, Weights
 from oneletter.errors import OneletterError
 
 _SPARE_DISK_GIB = 1

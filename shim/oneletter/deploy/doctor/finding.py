@@ -36,6 +36,9 @@ Check = Literal[
     "opposites",
     "prefix-cache",
     "repeatability",
+    "raw-logprobs",
+    "cached-reads",
+    "preview-cache",
 ]
 CHECKS: tuple[str, ...] = get_args(Check)
 

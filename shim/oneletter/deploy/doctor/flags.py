@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from oneletter.deploy.doctor.finding import Finding, judged
 from oneletter.deploy.memory import safe_share
 from oneletter.deploy.plan import KEY_VARIABLE, Plan
-from oneletter.deploy.recipe import Recipe
+from oneletter.deploy.schema import Recipe
 
 SECRET = re.compile(r"(key|secret|password|(hf|hub|access|auth).token)$", re.IGNORECASE)
+PREVIEW_VERSION = "0.1.dev20073+g8e685d198"
 _MAX_COMPILERS = 4
 
 
@@ -25,6 +26,27 @@ def check_flags(plan: Plan) -> Iterator[Finding]:
     if "VLLM_PLE_CPU_OFFLOAD" in plan.recipe.env and not plan.recipe.overlay:
         detail = "the preview image cannot load this checkpoint without the nine patched files"
         yield Finding("image-files", "fail", detail, "add --set overlay=filed")
+    if plan.recipe.vllm_version == PREVIEW_VERSION:
+        yield from _preview(plan.recipe)
+    if plan.recipe.weights.ple_gib and plan.recipe.env.get("VLLM_BATCH_INVARIANT", "0") != "0":
+        detail = "vLLM refuses VLLM_BATCH_INVARIANT for Flash-Next's recurrent layers"
+        yield Finding("repeatability", "fail", detail, "take it out, and use `spark` or `h100` with --with repeatable")
+
+
+def preview_cache(caching: bool) -> Finding:
+    """A hit restores the recurrent state at the wrong block size. The nine files do not mend that; 0.35.0 does."""
+    detail = "prefix caching is off, as the preview image needs"
+    if caching:
+        detail = "prefix caching is on, and on the preview image a hit is reported to give wrong answers or a crash"
+    fix = "start vLLM with --no-enable-prefix-caching, or use `oneletter up spark` or `h100`"
+    return judged("preview-cache", not caching, detail, fix, "warn")
+
+
+def _preview(recipe: Recipe) -> Iterator[Finding]:
+    yield preview_cache(recipe.args.get("enable-prefix-caching") is not False)
+    if recipe.flags.speculative_config:
+        detail = "with drafting on, the preview image can lose the logprobs of a read that runs beside a generation"
+        yield Finding("exact-reads", "warn", detail, "such a decision gets a 502; leave out --with mtp, or use 0.35.0")
 
 
 def is_loopback(host: str) -> bool:

@@ -10,10 +10,12 @@ from oneletter.deploy.doctor.finding import Finding, judged
 from oneletter.deploy.doctor.flags import table_is_on_disk
 from oneletter.deploy.machine import Gpu, Machine, port_is_free
 from oneletter.deploy.plan import Plan
+from oneletter.deploy.schema import Recipe
 from oneletter.errors import SetupError
 
 _HOST_GIB_BESIDE_TABLE = 24  # with a pinned table rounded up to 36, this passes a host sold as 64 GB
 _SPARK_IDLE_GIB = 9
+_SMALL_JOBS_GIB = 1  # a remote desktop's daemon holds 176 MiB
 _MAX_SHARE = 0.95
 _TOOLKIT = ("nvidia-container-runtime-hook", "nvidia-ctk")
 
@@ -27,10 +29,7 @@ def check_machine(plan: Plan, machine: Machine, *, running: bool = False) -> Ite
     if cards and not plan.spark_gib and plan.recipe.needs.budget_gib and (needed := plan.recipe.needed_gib):
         yield gpu_memory(plan, cards, needed)
     if cards and not running:
-        jobs = [f"{job.name} (pid {job.pid})" for job in machine.jobs if job.gpu_uuid in {gpu.uuid for gpu in cards}]
-        detail = f"on the GPU now: {', '.join(jobs) or 'nothing'}"
-        fix = "stop that work, or choose another card with --set gpus=INDEX"
-        yield judged("gpu-free", not jobs, detail, fix, "fail" if machine.is_spark else "warn")
+        yield _gpu_free(machine, cards)
     if not running:
         yield from _host_memory(plan, machine)
 
@@ -48,14 +47,28 @@ def _gpu(plan: Plan, machine: Machine, cards: list[Gpu]) -> Finding:
         return Finding("gpu", "fail", f"{card.name} is not a DGX Spark", "use `h100` or `gpu`")
     if any(name in card.name for name in needs.not_gpus):
         return Finding("gpu", "fail", f"this image has no code for {card.name}", "use `h100`")
+    for each in cards[: plan.recipe.cards]:
+        if each.capability and needs.capability and each.capability < needs.capability:
+            detail = f"{each.name} has compute capability {each.capability}, and this recipe needs {needs.capability}"
+            return Finding("gpu", "fail", detail, "choose a newer card with --set gpus=INDEX, or use `oneletter serve`")
     major = card.driver.partition(".")[0]
     new_enough = not (needs.driver and major.isdecimal()) or int(major) >= (needs.driver or 0)
     return judged("gpu", new_enough, detail, f"install driver {needs.driver} or newer")
 
 
+def _gpu_free(machine: Machine, cards: list[Gpu]) -> Finding:
+    jobs = [job for job in machine.jobs if job.gpu_uuid in {gpu.uuid for gpu in cards}]
+    detail = f"on the GPU now: {', '.join(f'{job.name} (pid {job.pid})' for job in jobs) or 'nothing'}"
+    held = sum(math.inf if job.gib is None else job.gib for job in jobs)
+    if jobs and held <= _SMALL_JOBS_GIB:
+        fix = "a desktop can stay, but stop anything that may grow"
+        return Finding("gpu-free", "warn", f"{detail}, holding {held * 1024:.0f} MiB", fix)
+    fix = "stop that work, or choose another card with --set gpus=INDEX"
+    return judged("gpu-free", not jobs, detail, fix, "fail" if machine.is_spark else "warn")
+
+
 def gpu_memory(plan: Plan, cards: list[Gpu], needed: float) -> Finding:
-    flags = plan.recipe.flags
-    used = cards[: flags.tensor_parallel_size * flags.pipeline_parallel_size]
+    flags, used = plan.recipe.flags, cards[: plan.recipe.cards]
     total, share = plan.spark_gib or sum(gpu.gib or 0 for gpu in used), flags.gpu_memory_utilization or 1
     if not total:
         return Finding("gpu-memory", "skip", "nvidia-smi reports no memory size")
@@ -66,21 +79,28 @@ def gpu_memory(plan: Plan, cards: list[Gpu], needed: float) -> Finding:
     return judged("gpu-memory", total * share >= needed, detail, fix)
 
 
+def host_gib_for_table(recipe: Recipe) -> int:
+    """The RAM that a host needs where the PLE table is pinned in it, and otherwise 0."""
+    if not recipe.weights.ple_gib or table_is_on_disk(recipe):
+        return 0
+    # PyTorch rounds each pinned allocation up to a power of two. The codes are 8/9 of the table, the scales 1/9.
+    pinned = sum(2 ** math.ceil(math.log2(recipe.weights.ple_gib * part / 9)) for part in (8, 1))
+    return math.ceil(pinned) + _HOST_GIB_BESIDE_TABLE
+
+
 def _host_memory(plan: Plan, machine: Machine) -> Iterator[Finding]:
-    memory, table = machine.memory, plan.recipe.weights.ple_gib
+    memory, needed = machine.memory, host_gib_for_table(plan.recipe)
     if memory and machine.is_spark:
         used = memory.total - memory.available
         room = memory.available - memory.total * (plan.recipe.flags.gpu_memory_utilization or 0)
         detail = f"the host already uses {used:.1f} GiB, which leaves {room:.1f} beside the budget"
         fix = f"stop other work: the reserve allows for about {_SPARK_IDLE_GIB} GiB"
         yield judged("host-memory", used <= _SPARK_IDLE_GIB, detail, fix, "warn" if room > 10 else "fail")
-    elif memory and table and not table_is_on_disk(plan.recipe):
-        # PyTorch rounds each pinned allocation up to a power of two. The codes are 8/9 of the table, the scales 1/9.
-        pinned = sum(2 ** math.ceil(math.log2(table * part / 9)) for part in (8, 1))
+    elif memory and needed:
         limit = min(memory.total, machine.cgroup_gib or math.inf)
-        detail = f"{limit:.0f} GiB of RAM, of which the PLE table may pin {pinned}"
-        fix = f"get {pinned + _HOST_GIB_BESIDE_TABLE} GiB or more, or use `h100 --with disk-table`"
-        yield judged("host-memory", limit >= pinned + _HOST_GIB_BESIDE_TABLE, detail, fix)
+        detail = f"{limit:.0f} GiB of RAM, of which the PLE table may pin {needed - _HOST_GIB_BESIDE_TABLE}"
+        fix = f"get {needed} GiB or more, or use `h100 --with disk-table`"
+        yield judged("host-memory", limit >= needed, detail, fix)
 
 
 def check_ports(plan: Plan, *, running: bool = False) -> Finding:

@@ -1,7 +1,6 @@
 """Checks of a running vLLM, made through the shim's own engine and readout."""
 
 import os
-import secrets
 from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
 from pathlib import Path
@@ -14,37 +13,24 @@ from oneletter.decide.connect import open_decider
 from oneletter.decide.decider import Decider
 from oneletter.decide.readout.readout import Readout
 from oneletter.decide.readout.tokenizer import PlainTokenizer
+from oneletter.deploy.doctor import caching, numbers
 from oneletter.deploy.doctor.finding import Finding, judged
 from oneletter.deploy.doctor.flags import is_loopback
-from oneletter.deploy.plan import KEY_VARIABLE, Plan, write_backends
-from oneletter.deploy.recipe import Recipe
+from oneletter.deploy.doctor.probes import OPPOSITE, WARM_UP, Amending, ask
+from oneletter.deploy.plan import KEY_VARIABLE, Plan, backends_file
+from oneletter.deploy.schema import Recipe
 from oneletter.engines.engine import Model
 from oneletter.engines.vllm.engine import VllmEngine
 from oneletter.errors import OneletterError
 from oneletter.http import Http, root_url
 from oneletter.letters.frame import SLOT, find_frame
-from oneletter.settings import Settings, load_settings
+from oneletter.settings import Settings, load_settings, reveal
 from oneletter.wire.reply import Answer
-from oneletter.wire.request import Noul, Options, Request
 
 _FIRST_READ_S = 900  # it may compile kernels
 _ROOMY_CONTEXT = 8192
 _GOOD_MASS, _LEAST_MASS = 0.5, 0.1  # a small model falls between these; one that is thinking, far below
 _LEAST_CONTRAST = 0.2
-_REPEATS = 5
-_MOST_SPREAD = 0.01
-_LOG_ENTRIES = 50  # about 700 tokens: an ordinary state, and less than one block of a hybrid model's cache
-
-
-def _request(state: str, *questions: str) -> Request:
-    asked = {f"q{number}": Noul(instructions=text) for number, text in enumerate(questions)}
-    return Request(state=state, questions=dict(asked), x_options=Options(raw=True))
-
-
-_PAID = "Has the invoice been paid?"
-WARM_UP = _request("The invoice was paid in full this morning.", _PAID)
-_OPPOSITE = _request("The invoice has not been paid. It is three weeks overdue.", _PAID)
-_BORDERLINE = _request("The meeting might move to Thursday, depending on the room.", "Will it be on Thursday?")
 
 
 async def check_plan(plan: Plan, url: str | None = None) -> list[Finding]:
@@ -74,33 +60,33 @@ async def _collected(checks: AsyncIterator[Finding]) -> list[Finding]:
 
 
 async def _checks(url: str, settings: Settings, min_context: int) -> AsyncIterator[Finding]:
-    engine = VllmEngine(url, settings)
+    vllm = Amending(url, key=reveal(settings.vllm_api_key), timeout_s=settings.timeout, repeat=True)
+    engine = VllmEngine(url, settings, vllm)
     async with aclosing(Readout(engine, settings)) as readout:
         model = await engine.model()
         yield Finding("model", "ok", f"{url} serves {model.info.name}")
         yield await _exposure(url)
         yield _context(model.info.context, min_context)
         yield _exact_reads(model)
-        yield _thinking_off(await _answer(readout, WARM_UP))
+        yield await numbers.raw_logprobs(readout, vllm)
+        yield _thinking_off(await ask(readout, WARM_UP))
         yield await _control_tokens(model)
         yield await _opposites(readout)
-        yield await _prefix_cache(readout)
-        yield await _repeatability(readout)
+        yield await numbers.repeatability(readout)
+        async for finding in caching.check_cache(readout, vllm):  # last, since a faulty cache can crash the engine
+            yield finding
 
 
 async def _relay_checks(url: str, recipe: Recipe) -> AsyncIterator[Finding]:
     """A trained decision model has no letters, template or prefix cache to examine."""
     with TemporaryDirectory() as folder:
-        write_backends(file := Path(folder, "backends.json"), url, recipe)
+        file = Path(folder, "backends.json")
+        file.write_text(backends_file(url, recipe))
         async with open_decider(Settings.model_construct(backends=file, timeout=_FIRST_READ_S)) as relay:
             yield Finding("model", "ok", f"{url} serves {(await relay.describe()).model}")
             yield await _exposure(url)
             yield await _opposites(relay)
-            yield await _repeatability(relay)
-
-
-async def _answer(decider: Decider, request: Request) -> Answer:
-    return (await decider.decide(request)).answers["q0"]
+            yield await numbers.repeatability(relay)
 
 
 async def _exposure(url: str) -> Finding:
@@ -155,31 +141,7 @@ async def _control_tokens(model: Model) -> Finding:
 
 
 async def _opposites(decider: Decider) -> Finding:
-    paid, unpaid = [(await _answer(decider, each)).probabilities["yes"] for each in (WARM_UP, _OPPOSITE)]
+    paid, unpaid = [(await ask(decider, each)).probabilities["yes"] for each in (WARM_UP, OPPOSITE)]
     detail = f"asked if an invoice is paid: {paid:.2f} for one that is, {unpaid:.2f} for one that is not"
     fix = "the model is too small, or is loaded wrongly: check the weights, the image and the overlay"
     return judged("opposites", paid - unpaid >= _LEAST_CONTRAST, detail, fix)
-
-
-async def _prefix_cache(decider: Decider) -> Finding:
-    """A state that the server has never seen, with two questions, and then with two others."""
-    entries = (f"Parcel {number} left the depot and was signed for." for number in range(_LOG_ENTRIES))
-    state = " ".join([f"Log {secrets.token_hex(8)}.", *entries])
-    await decider.decide(_request(state, "Was any parcel lost?", "Is this a delivery log?"))
-    usage = (await decider.decide(_request(state, "Did parcel 3 arrive?", "Is a refund due?"))).usage
-    if usage.x_cached_tokens is None or usage.x_computed_tokens is None:
-        fix = "start vLLM with --enable-prompt-tokens-details, and with prefix caching on"
-        return Finding("prefix-cache", "warn", "vLLM reports no cached tokens", fix)
-    total = usage.x_cached_tokens + usage.x_computed_tokens
-    detail = f"{usage.x_cached_tokens:,} of {total:,} tokens were cached when a state was asked about again"
-    fix = "start vLLM with --enable-prefix-caching and, for a hybrid model, --prefix-match-unit 64"
-    fix += " (`gpu --with hybrid`)"
-    return judged("prefix-cache", usage.x_cached_tokens > total / 2, detail, fix, "warn")
-
-
-async def _repeatability(decider: Decider) -> Finding:
-    seen = [(await _answer(decider, _BORDERLINE)).probabilities["yes"] for _ in range(_REPEATS)]
-    spread = max(seen) - min(seen)
-    detail = f"one read, {_REPEATS} times: {min(seen):.4f} to {max(seen):.4f}, a spread of {spread:.4f}"
-    fix = "on `spark` or `h100`, add --with repeatable; otherwise keep thresholds further than this from answers"
-    return judged("repeatability", spread <= _MOST_SPREAD, detail, fix, "warn")

@@ -3,8 +3,11 @@
 import asyncio
 import json
 import platform
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+
+from pydantic import JsonValue
 
 from oneletter import __version__
 from oneletter.deploy import docker
@@ -13,20 +16,23 @@ from oneletter.deploy.doctor.finding import Finding
 from oneletter.deploy.doctor.flags import SECRET, check_flags
 from oneletter.deploy.machine import Machine
 from oneletter.deploy.plan import Plan, without_home
-from oneletter.deploy.recipe import Recipe
+from oneletter.deploy.recipe import Selection, load, names
+from oneletter.deploy.schema import Recipe
 
 FORMAT_VERSION = 1
+_HIDDEN = "***"
+_QUANTITY = re.compile(r"\d{1,6}(\.\d+)?[kmgtKMGT]?")
 
 
 def examine(plan: Plan | None, machine: Machine, vllm: str | None, model: str | None) -> Iterator[Finding]:
     """A recipe on this machine, and the vLLM at `vllm`, or else the recipe's own if that is running."""
     if plan:
-        yield from _recipe(plan, machine, ask_vllm=not vllm)
+        yield from examine_recipe(plan, machine, ask_vllm=not vllm)
     if vllm:
         yield from asyncio.run(live.check_plan(plan, vllm) if plan else live.check_vllm(vllm, model))
 
 
-def _recipe(plan: Plan, machine: Machine, *, ask_vllm: bool) -> Iterator[Finding]:
+def examine_recipe(plan: Plan, machine: Machine, *, ask_vllm: bool) -> Iterator[Finding]:
     yield from check_flags(plan)
     yield (engine := host.check_docker())
     has_docker = engine.status != "fail"
@@ -53,11 +59,14 @@ def fitting_recipe(machine: Machine) -> str:
     return "h100" if any((gpu.gib or 0) >= 90 for gpu in machine.gpus) else "gpu"
 
 
-def to_json(findings: Sequence[Finding], machine: Machine, plan: Plan | None) -> str:
-    """It holds no key, no GPU serial and no user name, so that it can be posted as it is."""
+def to_json(
+    findings: Sequence[Finding], machine: Machine, plan: Plan | None, ignored: frozenset[str], **further: object
+) -> str:
+    """It holds no key, no GPU serial, no user name and none of the user's own words, so it can be posted as it is."""
     report = {
         "version": FORMAT_VERSION,
-        "ok": not any(finding.status == "fail" for finding in findings),
+        "ok": not any(finding.status == "fail" and finding.check not in ignored for finding in findings),
+        "ignored": sorted(ignored),
         "oneletter": __version__,
         "python": platform.python_version(),
         "machine": {
@@ -69,11 +78,33 @@ def to_json(findings: Sequence[Finding], machine: Machine, plan: Plan | None) ->
         "recipe": _shareable(plan.recipe) if plan else None,
         "findings": [asdict(finding) for finding in findings],
     }
-    return without_home(json.dumps(report, indent=2))
+    text = json.dumps(report | further, indent=2)
+    for path in sorted(plan.recipe.local_paths if plan else (), reverse=True):  # a file before its folder
+        text = text.replace(json.dumps(str(path))[1:-1], _HIDDEN)
+    return without_home(text)
 
 
 def _shareable(recipe: Recipe) -> dict[str, object]:
+    """A flag can hold anything, such as a prompt or a header. So text is kept only if a shipped recipe has it too."""
+    ours = {text for name in names() for text in _texts(load(Selection(name)).model_dump(mode="json"))}
+
+    def shown(name: str, value: JsonValue) -> JsonValue:
+        if SECRET.search(name):
+            return _HIDDEN
+        if isinstance(value, dict):
+            return {key: shown(key, each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [shown(name, each) for each in value]
+        return _HIDDEN if isinstance(value, str) and value not in ours and not _QUANTITY.fullmatch(value) else value
+
     settings = recipe.model_dump(mode="json", exclude={"switches"})
-    for section in ("args", "env", "shim"):
-        settings[section] |= {name: "***" for name in settings[section] if SECRET.search(name)}
-    return settings
+    free = ("summary", "gpus", "args", "env", "shim", "docker", "on_spark", "kubernetes")
+    return settings | {name: shown(name, settings[name]) for name in free}
+
+
+def _texts(value: JsonValue) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _texts(each)
+    elif isinstance(value, str):
+        yield value

@@ -1,0 +1,112 @@
+"""A plan as a Compose file: vLLM and the shim as two services."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from oneletter import __version__
+from oneletter.deploy.docker import GRACE_S, Container, Mount
+from oneletter.deploy.plan import KEY_VARIABLE, Plan
+from oneletter.deploy.recipe import Selection
+from oneletter.deploy.script import comment, header, prepare_command, watch_commands
+from oneletter.errors import UsageError
+from oneletter.files import shipped
+
+_BACKENDS_INSIDE = "/backends.json"
+# Compose's key for each flag of `docker run` that takes one value, and for each that can be repeated.
+_SINGLE = {"network": "network_mode", "memory": "mem_limit", "memory-swap": "memswap_limit", "cpuset-cpus": "cpuset"}
+_SINGLE |= {flag: flag.replace("-", "_") for flag in ("shm-size", "read-only", "pids-limit", "cgroup-parent")}
+_SINGLE |= {flag: flag for flag in ("ipc", "pid", "cpus", "user", "init", "restart", "runtime", "privileged")}
+_REPEATED = {"volume": "volumes", "device": "devices", "publish": "ports", "add-host": "extra_hosts", "tmpfs": "tmpfs"}
+_REPEATED |= {flag: flag.replace("-", "_") for flag in ("cap-add", "cap-drop", "security-opt", "group-add", "env-file")}
+
+
+def compose_file(plan: Plan, selection: Selection) -> str:
+    container = plan.container()
+    devices = {"count": "all"} if container.gpus == "all" else {"device_ids": container.gpus.split(",")}
+    health = f"import urllib.request as r; r.build_opener(r.ProxyHandler({{}})).open('{plan.vllm_url}/health')"
+    vllm: dict[str, Any] = {
+        "image": container.image,
+        "container_name": container.name,
+        "labels": container.labels,
+        "deploy": {
+            "resources": {"reservations": {"devices": [{"driver": "nvidia", "capabilities": ["gpu"]} | devices]}}
+        },
+        "stop_grace_period": f"{GRACE_S}s",
+        "environment": _literals(container.env) | dict.fromkeys(container.secrets),
+        "volumes": [_volume(mount) for mount in container.mounts],
+        "command": [_literal(word) for word in container.args],
+        "healthcheck": {
+            "test": ["CMD", "python3", "-c", health],
+            "interval": "10s",
+            "start_period": f"{plan.recipe.start_timeout_s:.0f}s",
+        },
+    }
+    _add_options(vllm, container)
+    notes = [header(plan), comment("First:\n" + prepare_command(plan, selection))]
+    notes += [comment(f"Once it is up:\n{command}") for command in watch_commands(plan)]
+    project = re.sub(r"[^a-z0-9_-]", "-", container.name.lower())
+    document = {"name": project, "services": {"vllm": vllm, "shim": _shim_service(plan)}}
+    return "\n".join([*notes, yaml.safe_dump(document, sort_keys=False, width=120)])
+
+
+def _add_options(service: dict[str, Any], container: Container) -> None:
+    for flag, given in container.options:
+        value = _literal(given) if isinstance(given, str) else given
+        if flag in _SINGLE:
+            service[_SINGLE[flag]] = value
+        elif flag in _REPEATED:
+            service.setdefault(_REPEATED[flag], []).append(value)
+        elif flag == "ulimit":
+            if not (limit := re.fullmatch(r"(\w+)=(-?\d+)(?::(-?\d+))?", str(value))):
+                raise UsageError(f"docker.ulimit takes NAME=SOFT[:HARD], not {value!r}")
+            name, soft, hard = limit.groups()
+            service.setdefault("ulimits", {})[name] = {"soft": int(soft), "hard": int(hard)} if hard else int(soft)
+        else:
+            fix = f"print with --set docker.{flag}=null, and add it to the file yourself"
+            raise UsageError(f"we do not know Compose's key for docker.{flag}", fix)
+
+
+def _shim_service(plan: Plan) -> dict[str, object]:
+    """Its files are not mounted at the host's paths, since it is not root and those may be under /root."""
+    checkout = shipped("assets").parent
+    extras: dict[str, object] = {"pull_policy": "never"}  # a registry's `oneletter` would be a stranger's
+    if (checkout / "Dockerfile").is_file():
+        extras = {"build": _literal(str(checkout)), "pull_policy": "build"}
+    env, mounts = plan.shim_env(), []
+    keys = {"SHIM_API_KEY": None, "SHIM_VLLM_API_KEY": f"${{{KEY_VARIABLE}:-}}"}
+    if plan.recipe.relay:
+        mounts.append(Mount(plan.site.backends, _BACKENDS_INSIDE))
+        keys[KEY_VARIABLE] = None  # that file names it
+    if profile := plan.shim.profile:
+        env["SHIM_PROFILE"] = f"/profile/{profile.name}"
+        mounts.append(Mount(profile.absolute(), env["SHIM_PROFILE"]))
+    if log := plan.shim.record:
+        env["SHIM_RECORD"] = f"/record/{log.name}"
+        mounts.append(Mount(log.absolute().parent, "/record", writable=True))
+        extras["user"] = f"{os.getuid()}:{os.getgid()}"  # only the log's owner may read it
+    return {
+        "image": f"oneletter:{__version__}",
+        **extras,
+        "network_mode": "host",
+        "depends_on": {"vllm": {"condition": "service_healthy"}},
+        "environment": _literals(env) | keys,
+        "volumes": [_volume(mount) for mount in mounts],
+        "command": [_literal(word) for word in plan.shim_args(_BACKENDS_INSIDE)],
+    }
+
+
+def _volume(mount: Mount) -> dict[str, object]:
+    paths = _literals({"source": str(mount.host), "target": mount.target})
+    return {"type": "bind", **paths, "read_only": not mount.writable, "bind": {"create_host_path": False}}
+
+
+def _literal(text: str) -> str:
+    return text.replace("$", "$$")  # or Compose would read a variable
+
+
+def _literals(values: Mapping[str, str]) -> dict[str, str | None]:
+    return {name: _literal(value) for name, value in values.items()}
