@@ -6,6 +6,7 @@ A draw labels a few hundred rows from a population, calibrates on them, and then
 whole population. Rows are drawn with replacement, so that measurement is the exact truth.
 """
 
+import asyncio
 import json
 import sys
 from collections.abc import Callable
@@ -14,16 +15,22 @@ from dataclasses import dataclass
 import numpy as np
 
 from oneletter.calibrate.fitting import Ints
+from oneletter.calibrate.heads import Embedded
+from oneletter.calibrate.match import Draws, Pupil, Sizes, teach
 from oneletter.calibrate.policy import Reads
 from oneletter.calibrate.procedure import Evidence, Goal, calibrate
 from oneletter.decide.gates.correction import Floats, normalised
+from oneletter.decide.gates.encoder import unit
+from oneletter.decide.gates.ladder import Flags
 from oneletter.wire.reply import Step
 
 POPULATION = 5000
+WIDTH = 8
+DRAWS_WITH_A_HEAD = 300  # each takes several times as long
 
 Random = np.random.Generator
 World = tuple[Ints, dict[Step, Floats]]
-"""Labels, and each step's logits."""
+"""Labels, and each step's logits; for the encoder, its embeddings before they are normalised."""
 
 
 def honest(random: Random, labels: Ints, outcomes: int, skill: float) -> Floats:
@@ -72,11 +79,47 @@ def just_over(random: Random) -> World:
     return labels, {"read": np.eye(2)[said] * random.uniform(1, 6, size=(POPULATION, 1))}
 
 
+def clusters(random: Random, labels: Ints, apart: float) -> Floats:
+    """Embeddings. One text in fifty is unlike the rest, and says nothing of its label."""
+    vectors = apart * np.eye(WIDTH)[labels] + random.normal(size=(len(labels), WIDTH))
+    strange = random.random(len(labels)) < 0.02
+    vectors[strange] = 3 * random.normal(size=(strange.sum(), WIDTH))
+    return vectors
+
+
+def encoder_first(random: Random) -> World:
+    """Four outcomes. The encoder and the letters are each about 85% right, on different rows."""
+    labels = random.integers(4, size=POPULATION)
+    return labels, {"encoder": clusters(random, labels, 2.2), "read": 2 * honest(random, labels, 4, 2.2)}
+
+
+def encoder_just_over(random: Random) -> World:
+    """The encoder sees clearly, and 11.5% of the labels say otherwise."""
+    seen = random.integers(2, size=POPULATION)
+    labels = np.where(np.arange(POPULATION) < 0.115 * POPULATION, 1 - seen, seen)
+    return labels, {"encoder": clusters(random, seen, 5)}
+
+
+def match_soft(random: Random) -> World:
+    """The model is unsure where the texts are."""
+    vectors = clusters(random, random.integers(3, size=POPULATION), 2.5)
+    logits = 2 * vectors[:, :3] + random.normal(size=(POPULATION, 3))
+    return logits.argmax(axis=1), {"encoder": vectors, "read": logits}
+
+
+def match_just_over(random: Random) -> World:
+    """On 11.5% of the rows, the model says what nothing in the text foretells."""
+    labels, steps = encoder_just_over(random)
+    return labels, steps | {"read": 5 * np.eye(2)[labels]}
+
+
 @dataclass(frozen=True)
 class Shape:
     world: Callable[[Random], World]
     rows: int
     max_error: float
+    match: str | None = None
+    """For `--match`: whether its promise is on the rest of a "table", or on new rows at a "server"."""
 
 
 SHAPES = (
@@ -86,6 +129,12 @@ SHAPES = (
     Shape(rare, 600, 0.05),
     Shape(surely_wrong, 400, 0.10),
     Shape(just_over, 300, 0.10),
+    Shape(encoder_first, 400, 0.10),
+    Shape(encoder_just_over, 300, 0.10),
+    Shape(match_soft, 1500, 0.10, "table"),
+    Shape(match_soft, 1500, 0.10, "server"),
+    Shape(match_just_over, 600, 0.10, "table"),
+    Shape(match_just_over, 600, 0.10, "server"),
 )
 
 
@@ -103,9 +152,41 @@ def population(world: World) -> Evidence:
     steps = {
         step: Reads(normalised(each), ones * (25 if step == "options-first" else 180), ones, ones == 0)
         for step, each in logits.items()
+        if step != "encoder"
     }
-    outcomes = tuple("abcdef"[: next(iter(logits.values())).shape[1]])
-    return Evidence(outcomes, labels, ones == 1, steps)
+    embedded = None
+    if "encoder" in logits:
+        vectors = unit(logits["encoder"].astype(np.float32))
+        embedded = Embedded(vectors, vectors[:0], labels[:0])
+    return Evidence(tuple("abcdef"[: labels.max() + 1]), labels, ones == 1, steps, embedded)
+
+
+def certified(shape: Shape, everyone: Evidence, sample: Evidence) -> tuple[Flags, Flags] | None:
+    """Which rows of the population are acted on, and which are wrong."""
+    outcome = calibrate(sample, Goal(shape.max_error))
+    if outcome.certificate is None:
+        return None
+    truth = outcome.learned.answer(everyone)
+    return truth.gating >= outcome.certificate.act, truth.wrong
+
+
+def matched(shape: Shape, everyone: Evidence, sample: Evidence, random: Random) -> tuple[Flags, Flags] | None:
+    """Which rows the encoder answers, of the table or of the population, and on which the model differs."""
+    unasked = np.ones(shape.rows, dtype=np.bool_)
+
+    async def teacher(rows: Ints) -> dict[str, Floats]:
+        unasked[rows] = False
+        return {"q": sample.steps["read"].probabilities[rows]}
+
+    draws = Draws(random.permutation(shape.rows), random.permutation(shape.rows), shape.match == "table")
+    pupils, agreement = {"q": Pupil(sample.outcomes, sample.embedded)}, 1 - shape.max_error
+    sizes = Sizes.of(shape.rows, len(sample.outcomes), agreement)
+    stage = asyncio.run(teach(pupils, draws, sizes, agreement, teacher))["q"].stage
+    if stage is None:
+        return None
+    rows = sample if draws.for_table else everyone
+    answers = rows.guesses(stage.judge(rows.embedded.vectors))
+    return (answers.gating >= stage.stop) & (unasked if draws.for_table else True), answers.wrong
 
 
 def simulate(shape: Shape, draws: int, seed: int = 0) -> Tally:
@@ -113,22 +194,23 @@ def simulate(shape: Shape, draws: int, seed: int = 0) -> Tally:
     everyone = population(shape.world(random))
     broken, shares = 0, np.zeros(draws)
     for draw in range(draws):
-        outcome = calibrate(everyone[random.integers(POPULATION, size=shape.rows)], Goal(shape.max_error))
-        if outcome.certificate is not None:
-            truth = outcome.learned.answer(everyone)
-            acted = truth.gating >= outcome.certificate.act
-            broken += bool(truth.wrong[acted].mean() > shape.max_error)
+        sample = everyone[random.integers(POPULATION, size=shape.rows)]
+        found = matched(shape, everyone, sample, random) if shape.match else certified(shape, everyone, sample)
+        if found:
+            acted, wrong = found
+            broken += bool(wrong[acted].sum() > shape.max_error * acted.sum())
             shares[draw] = acted.mean()
     return Tally(draws, broken, shares)
 
 
-def main(draws: int = 1000) -> None:
+def main(most: int = 1000) -> None:
     found = []
     for shape in SHAPES:
+        draws = min(most, DRAWS_WITH_A_HEAD) if shape.world.__name__.startswith(("encoder", "match")) else most
         tally = simulate(shape, draws)
         found.append(
             {
-                "shape": shape.world.__name__,
+                "shape": shape.world.__name__ + (f", {shape.match}" if shape.match else ""),
                 "rows": shape.rows,
                 "max_error": shape.max_error,
                 "draws": draws,

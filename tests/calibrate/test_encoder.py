@@ -80,6 +80,7 @@ def test_each_question_gets_the_source_that_knows_it(office):
     office.fill({"team": TEAM, "urgent": URGENT}, clear=0.9)
     found = office.found()
     assert (steps(found["team"])[0], found["team"]["reads_per_row"] < 0.1) == ("encoder", True)
+    assert len(steps(found["team"])) > 1  # so that an unfamiliar text has somewhere to go
     assert found["urgent"]["reads_per_row"] >= 0.95
     assert min(each["accuracy_after"] for each in found.values()) > 0.9
 

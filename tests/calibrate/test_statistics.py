@@ -7,12 +7,14 @@ from hypothesis import strategies as st
 from scipy.stats import binomtest
 
 from benchmarks.calibration import simulate
-from oneletter.calibrate import procedure
+from oneletter.calibrate import match, procedure
 from oneletter.calibrate.certificate import certify, cuts, errors_allowed, plan_thresholds, rows_needed
 from oneletter.calibrate.fitting import fit_correction
 from oneletter.calibrate.policy import Answers, Reads
 from oneletter.calibrate.procedure import Evidence, Goal, calibrate
 from oneletter.decide.gates.correction import normalised
+from oneletter.decide.gates.profile import Match
+from oneletter.wire.reply import Agreement
 
 seeded = settings(derandomize=True, deadline=None, max_examples=40)
 
@@ -140,7 +142,9 @@ def test_the_policy_follows_the_price_of_a_person_and_the_budget():
 def test_the_whole_procedure_keeps_its_bound_and_certifies_useful_shares():
     """200 draws in all. `python -m benchmarks.calibration.simulate` makes 1,000 of each shape."""
     draws = {"easy": 40, "ladder": 15, "confused": 10, "rare": 20, "surely_wrong": 15, "just_over": 100}
-    tallies = {shape.world.__name__: simulate.simulate(shape, draws[shape.world.__name__]) for shape in simulate.SHAPES}
+    tallies = {
+        shape.world.__name__: simulate.simulate(shape, draws[shape.world.__name__]) for shape in simulate.SHAPES[:6]
+    }
     assert sum(tally.broken for tally in tallies.values()) <= 15
     assert tallies.pop("just_over").broken <= 9
     assert all(tally.shares.mean() > 0.5 for tally in tallies.values())
@@ -150,4 +154,23 @@ def test_the_whole_procedure_keeps_its_bound_and_certifies_useful_shares():
 def test_the_simulation_catches_a_procedure_that_trusts_the_error_it_saw(monkeypatch):
     honest = procedure.certify
     monkeypatch.setattr(procedure, "certify", lambda cuts, top, wrong, bound: honest(cuts, top, wrong, 1.7 * bound))
-    assert simulate.simulate(simulate.SHAPES[-1], 30).broken > 6
+    assert simulate.simulate(simulate.SHAPES[5], 30).broken > 6
+
+
+@pytest.mark.parametrize("shape", simulate.SHAPES[6:], ids=lambda shape: f"{shape.world.__name__}-{shape.match}")
+def test_the_encoders_ladder_and_a_match_keep_their_bounds(shape):
+    hopeless = shape.world.__name__.endswith("just_over")
+    tally = simulate.simulate(shape, 15 if hopeless else 5)
+    assert tally.broken <= 2
+    assert hopeless or tally.shares.mean() > 0.4
+
+
+def test_the_simulation_catches_a_match_that_is_not_tested(monkeypatch):
+    monkeypatch.setattr(match, "_luck", lambda *_: 0)
+    assert simulate.simulate(simulate.SHAPES[-1], 5).broken > 3
+
+
+def test_what_is_left_of_a_small_table_needs_more_evidence_than_new_rows():
+    found = Match(agreement=Agreement(min_agreement=0.95, confidence=0.95, rows=400), answered=400, differed=12)
+    assert match._luck(found, None) < 0.05 < match._luck(found, 400)
+    assert match._luck(found, 10**6) == pytest.approx(match._luck(found, None), rel=0.01)

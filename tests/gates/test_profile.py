@@ -8,8 +8,10 @@ from oneletter.decide.gates.correction import Correction
 from oneletter.decide.gates.gated import Gated
 from oneletter.decide.gates.profile import load_profile, save_profile
 from oneletter.errors import UsageError
+from oneletter.settings import Settings
 from oneletter.wire.request import Request
 from tests.calibrate.clerk import QUESTIONS, Clerk, ticket
+from tests.support.tiny_encoder import write_encoder
 
 SAMPLE = Path(__file__).parents[1] / "samples/profile-v1.json"
 
@@ -21,6 +23,34 @@ async def test_a_version_1_profile_still_knows_its_questions():
 
 def test_a_version_1_profile_keeps_the_hash_that_journals_hold():
     assert load_profile(SAMPLE).hash == "c1102f4db8f80743"
+
+
+async def test_a_version_2_profile_climbs_from_its_encoder(tmp_path):
+    profile = load_profile(SAMPLE.with_name("profile-v2.json"))
+    gated = Gated(Clerk(), profile, Settings(encoder=str(write_encoder(tmp_path))))
+    for state, steps in [("1 loans loansa loansb", ["encoder"]), ("1 weather", ["encoder", "options-first"])]:
+        answer = (await gated.decide(Request(state=state, questions=QUESTIONS))).answers["team"]
+        assert (answer.x_steps, answer.x_certified) == (steps, True)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: data.pop("encoder"), "names no encoder"),
+        (lambda data: data["questions"][0]["stages"].pop(0), "needs the encoder's stage"),
+        (lambda data: stage(data)["head"].update(bias=[0]), "one entry for each outcome"),
+        *(
+            (lambda data, bad=bad: stage(data)["head"].update(weights=bad), "weights")
+            for bad in ("4:AA", "0:", "1:AHw=", 3)
+        ),
+    ],
+)
+def test_a_damaged_head_is_refused(tmp_path, damage, message):
+    data = json.loads(SAMPLE.with_name("profile-v2.json").read_text())
+    damage(data)
+    (tmp_path / "profile.json").write_text(json.dumps(data))
+    with pytest.raises(UsageError, match=message):
+        load_profile(tmp_path / "profile.json")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

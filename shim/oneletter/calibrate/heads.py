@@ -70,7 +70,8 @@ def _fit_head(embedded: Embedded, targets: Floats) -> tuple[Head, Floats]:
         for index, penalty in enumerate(_PENALTIES):
             weights = _regress(x[train], y[train], penalty, weights)
             logits[index, test] = x[test] @ weights
-    tempered = [_temper(each, targets) for each in logits]
+    # The temperature makes a probability the chance of being the target's top, which is what a threshold needs.
+    tempered = [_temper(each, np.eye(outcomes)[targets.argmax(axis=1)]) for each in logits]
     best = int(np.argmin([loss for loss, _ in tempered]))
     sharpness = tempered[best][1]
     weights = sharpness * _regress(x[usable], y[usable], _PENALTIES[best], None)
@@ -100,7 +101,7 @@ def _temper(logits: Floats, targets: Floats) -> tuple[float, float]:
     def loss(log: float) -> float:
         return float(log * log / 2 - (targets * log_softmax(math.exp(log) * logits, axis=1)).sum())
 
-    found = minimize_scalar(loss, bounds=(-4, 2), method="bounded", options={"xatol": 0.01})
+    found = minimize_scalar(loss, bounds=(-4, 3), method="bounded", options={"xatol": 0.01})
     return float(found.fun), math.exp(found.x)
 
 

@@ -17,6 +17,7 @@ Policy = tuple[tuple[Step, float], ...]
 
 _STOP_SHARES = np.array([0.95, 0.9, 0.85, 0.8, 0.7, 0.6, 0.5])
 _ENCODER_SHARES = np.array([1, *_STOP_SHARES, 0.35, 0.2])  # it costs nothing, so it is worth having for a few rows
+_ENCODER_ALONE: Policy = (("encoder", 0.0),)
 _BELOW_ONE_SOURCE = 0.01
 _BELOW_ANY = 0.02
 
@@ -38,6 +39,11 @@ class Reads:
         return replace(self, probabilities=probabilities)
 
 
+def most_probable(probabilities: Floats, outcomes: Sequence[str]) -> Ints:
+    by_name = np.array(sorted(range(len(outcomes)), key=outcomes.__getitem__))  # a tie goes as on the wire
+    return np.asarray(by_name[probabilities[:, by_name].argmax(axis=1)])
+
+
 @dataclass(frozen=True)
 class Answers:
     """How a policy did, a row each."""
@@ -54,8 +60,7 @@ class Answers:
 
     @classmethod
     def of(cls, reads: Reads, labels: Ints, outcomes: Sequence[str]) -> "Answers":
-        by_name = np.array(sorted(range(len(outcomes)), key=outcomes.__getitem__))  # a tie goes as on the wire
-        chosen = by_name[reads.probabilities[:, by_name].argmax(axis=1)]
+        chosen = most_probable(reads.probabilities, outcomes)
         top = reads.probabilities.max(axis=1)
         first, familiar = np.zeros_like(labels), np.zeros(len(labels), dtype=np.bool_)
         return cls(top, chosen, labels, reads.tokens, reads.reads, reads.late, first, familiar)
@@ -105,7 +110,7 @@ def forecast_policies(
     for policy in _policies(alone, joined):
         answers = replay(policy, joined if policy[0][0] == "encoder" else alone)
         cost = float(answers.tokens.mean()) / unit
-        estimates.append(Forecast(policy, cost, _automated(answers, allowed), answers.accuracy))
+        estimates.append(Forecast(policy, cost, automated(answers, allowed), answers.accuracy))
     return sorted(estimates, key=lambda estimate: (estimate.cost, len(estimate.policy)))
 
 
@@ -121,6 +126,9 @@ def cheapest(
         one_source = max((each.accuracy for each in affordable if len(each.policy) == 1), default=0)
         floor = max(floor, one_source - _BELOW_ONE_SOURCE, best_accuracy - _BELOW_ANY)
     accurate = [each for each in affordable if each.accuracy >= floor]
+    if any(each.policy[0][0] == "encoder" and len(each.policy) > 1 for each in accurate):
+        # Where there is a model, an unfamiliar text should reach it, though the fitting rows hold few to show that.
+        accurate = [each for each in accurate if each.policy != _ENCODER_ALONE]
 
     def whole_cost(estimate: Forecast) -> float:
         return estimate.cost + person_cost * (1 - estimate.automated)
@@ -133,7 +141,7 @@ def cheapest(
 def _policies(alone: Mapping[Step, Answers], joined: Mapping[Step, Answers]) -> Iterator[Policy]:
     yield from _of_reads(alone)
     if "encoder" in joined:
-        yield (("encoder", 0.0),)
+        yield _ENCODER_ALONE
         behind = list(_of_reads({step: joined[step] for step in alone}))
         for stop in (1.0, *map(float, cuts(joined["encoder"].top, _ENCODER_SHARES))):
             yield from ((("encoder", stop), *rest) for rest in behind)
@@ -151,7 +159,7 @@ def _of_reads(steps: Mapping[Step, Answers]) -> Iterator[Policy]:
                 yield tuple(zip(ladder, (*chosen, 0.0), strict=True))
 
 
-def _automated(answers: Answers, allowed: Ints) -> float:
+def automated(answers: Answers, allowed: Ints) -> float:
     """The largest share that a certificate on `len(allowed) - 1` rows could be expected to cover."""
     top = answers.gating
     order = np.argsort(-top, kind="stable")[: (top > 0).sum()]

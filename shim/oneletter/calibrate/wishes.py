@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from oneletter.calibrate.matching import Matching
 from oneletter.calibrate.procedure import Goal
 from oneletter.decide.gates.ladder import LADDER
 from oneletter.errors import UsageError
@@ -18,6 +19,13 @@ def share_from(name: str, given: str | float, most: float) -> float:
     if not 1e-6 <= share <= most:
         raise UsageError(f"{name} must be a share above 0 and up to {most:g}, such as 0.2 or 20%")
     return share
+
+
+def matching_from(given: str | float, encoder: str | None) -> Matching:
+    agreement = share_from("--match", given, 0.999)
+    if agreement < 0.5:
+        raise UsageError("--match is the share of answers that must agree with the model, such as 95%")
+    return Matching(round(agreement, 6), encoder or Matching.encoder)
 
 
 def goal_from(max_error: str | float, holdout: str | float, person_cost: float, budget: float | None) -> Goal:

@@ -9,16 +9,20 @@ from typing import Annotated
 
 import typer
 
+from oneletter.batch.job import Job
+from oneletter.batch.run import Pace
 from oneletter.calibrate.examples import read_samples
 from oneletter.calibrate.job import Calibration, Result
+from oneletter.calibrate.matching import Matched, Matching
 from oneletter.calibrate.outputs import Outputs
 from oneletter.calibrate.procedure import Goal
 from oneletter.calibrate.reading import DEFAULT_STEPS, Allowance
 from oneletter.calibrate.report import figures, summary
 from oneletter.calibrate.temperatures import temperatures_section, write_temperatures
-from oneletter.calibrate.wishes import goal_from, steps_from
+from oneletter.calibrate.wishes import goal_from, matching_from, steps_from
 from oneletter.cli.flags import AsJson, Columns, Endpoint, Key, QuestionsFile, RetryFor, flag, stdout, with_hints
 from oneletter.decide.connect import DEFAULT_ENDPOINT, Server, open_decider
+from oneletter.decide.gates.profile import save_profile
 from oneletter.errors import UsageError
 from oneletter.progress import Progress, stderr
 from oneletter.report.blocks import as_text
@@ -42,6 +46,26 @@ async def _run(job: Calibration, server: Server, goal: Goal, outputs: Outputs) -
         return await job.run(decider, goal, Progress(), outputs.earlier)
 
 
+async def _match(
+    matching: Matching, job: Job, server: Server, effort: Allowance, outputs: Outputs, pace: Pace
+) -> Matched:
+    if outputs.earlier and any(each.certificate for each in outputs.earlier.questions):
+        raise UsageError(f"{outputs.profile} holds a certificate, which --match would lose", "give another --out")
+    async with open_decider(server) as decider:
+        found = await matching.profile(job, decider, effort, outputs.reads, pace, Progress())
+    save_profile(found.profile, outputs.profile)
+    return found
+
+
+def _show(found: Matched, out: Path, as_json: bool) -> None:
+    if as_json:
+        questions = {each.id: {"match": each.match and each.match.model_dump()} for each in found.profile.questions}
+        print(json.dumps({"match": found.agreement, "profile": str(out), "questions": questions}))
+    else:
+        stdout.print("\n".join(found.lines))
+    stderr.print(f"Wrote {out}. Serve it with: oneletter serve --profile {out}")
+
+
 @app.command()
 @with_hints
 def calibrate(
@@ -50,8 +74,11 @@ def calibrate(
         Path, typer.Argument(help="A table of rows drawn at random, with a column of labels under each question's id.")
     ],
     questions_file: QuestionsFile,
-    max_error: Annotated[str, flag("E", "The share of automated answers that may be wrong: 0.05 or 5%.")],
     out: Out,
+    max_error: Annotated[str | None, flag("E", "The share of automated answers that may be wrong: 0.05 or 5%.")] = None,
+    match: Annotated[
+        str | None, flag("SHARE", "With no labels: let the encoder answer where this share agrees with the model.")
+    ] = None,
     column: Columns = None,
     endpoint: Endpoint = DEFAULT_ENDPOINT,
     key: Key = None,
@@ -86,8 +113,20 @@ def calibrate(
 
     The same command resumes. Once the rows are read, another --max-error needs no model.
     """
-    goal = goal_from(max_error, holdout, person_cost, budget)
     effort = Allowance(steps_from(steps), orders, reason_tokens, reason_deadline, encoder)
+    server = Server(endpoint, key, timeout)
+    if match is not None:
+        if max_error is not None or review or report or budget is not None:
+            raise UsageError("--max-error, --review, --report and --budget are for labelled rows", "leave out --match")
+        matching = matching_from(match, encoder)
+        outputs = Outputs.checked(out, reads, None, [labelled, questions_file])
+        table = open_table(labelled, hints, expect=column or [], progress=Progress())
+        rows = Job.of(table, hints, column or [], read_questions(questions_file), model)
+        _show(asyncio.run(_match(matching, rows, server, effort, outputs, Pace(concurrency, retry_for))), out, as_json)
+        return
+    if max_error is None:
+        raise UsageError("give --max-error for a table with labels, or --match for one without")
+    goal = goal_from(max_error, holdout, person_cost, budget)
     outputs = Outputs.checked(out, reads, report, [labelled, questions_file, *(review or [])])
     questions = read_questions(questions_file)
     expected = [*(column or []), *questions]
@@ -95,7 +134,7 @@ def calibrate(
     reviews = [open_table(path, expect=expected, progress=Progress()) for path in review or []]  # from `batch`
     samples = read_samples(table, reviews, questions, column or [])
     job = Calibration(questions, samples, outputs.reads, effort, model, concurrency, retry_for)
-    result = asyncio.run(_run(job, Server(endpoint, key, timeout), goal, outputs))
+    result = asyncio.run(_run(job, server, goal, outputs))
     outputs.write(result)
     report = outputs.report
     if as_json:
