@@ -133,7 +133,6 @@ def test_an_ambiguous_file_names_the_flag_that_settles_it(read, content, flag, h
     [
         ("t.csv", "", "is empty"),
         ("t.csv", "id,body\n1,a\n", "no column 'text'; it has 'id', 'body'"),
-        ("t.csv", "Text,TEXT\n1,a\n", "columns 1 and 2 are both named"),
         ("t.csv", 'id,text\n1,a\n2,"open\n3,c\n', "t.csv:3: a cell opens with a quote"),
         ("t.csv", "id,text\n1,a\n2,b,c\n", "t.csv:3: 3 cells under a header of 2"),
         ("t.csv", "id,text\n1,é\n".encode() + b"2,\xff\n", "t.csv:3: not valid UTF-8"),

@@ -1,8 +1,8 @@
 """What a batch run is asked to do, and the checks that need no model."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from pydantic_core import to_json
 
@@ -13,6 +13,7 @@ from oneletter.tables.state import States
 from oneletter.tables.table import Hints, Row, Table
 from oneletter.wire.request import Options, Question, Request, Text
 
+TABLE_RULES = {"how tables are read": "2"}  # a journal without this fact was begun by 0.1
 _BULK = Options(priority="bulk")
 
 
@@ -41,10 +42,20 @@ class Job:
         reading = (columns, table.header_row, table.delimiter, table.encoding, table.sheet, hints.no_quotes)
         identity = {
             "the input": file_hash(table.path),
-            "the choice of columns, or how the input is read,": _digest(reading),
+            "the choice of columns, or how the input is read,": _digest(
+                (*reading, hints.data_row) if hints.data_row else reading
+            ),
             "a question": _digest(questions),
         }
         return cls(table, States(table, columns, questions=questions), questions, model, identity)
+
+    def as_begun(self, fact: Callable[[str], str | None]) -> "Job":
+        """Given the facts of an unfinished run: this job, reading its rows by the rules that were in force then."""
+        same = all(fact(name) == value for name, value in self.identity.items())
+        if not same or any(map(fact, TABLE_RULES)) or not self.table.as_before:
+            return self
+        table = self.table.as_before()
+        return replace(self, table=table, states=States(table, self.states.columns, questions=self.questions))
 
     def items(self) -> Iterator[Item]:
         for row in self.table.rows():

@@ -2,7 +2,8 @@
 
 import asyncio
 import json
-from dataclasses import asdict
+from contextlib import ExitStack
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -18,6 +19,7 @@ from oneletter.errors import UsageError
 from oneletter.progress import Progress, stderr
 from oneletter.settings import load_settings
 from oneletter.tables.read import open_table
+from oneletter.tables.streams import STANDARD, as_file, to_file
 from oneletter.tables.table import Hints
 from oneletter.wire.request import read_questions
 
@@ -30,9 +32,13 @@ _MISFITS_SHOWN = 20
 @with_hints
 def batch(
     hints: Hints,
-    table: Annotated[Path, typer.Argument(metavar="TABLE", help="A CSV, TSV, xlsx or JSON Lines file.")],
+    table: Annotated[
+        Path, typer.Argument(metavar="TABLE", help="CSV, TSV, xlsx, JSON or Parquet; - for standard input.")
+    ],
     questions: QuestionsFile,
-    out: Annotated[Path | None, flag("FILE", "The table to write: .csv, .tsv, .xlsx or .jsonl.")] = None,
+    out: Annotated[
+        Path | None, flag("FILE", "The table to write, of the kind that its ending names; - for standard output.")
+    ] = None,
     column: Columns = None,
     endpoint: Annotated[
         str | None, flag("URL", "The server to ask. Without it, this process does the deciding.")
@@ -66,11 +72,6 @@ def batch(
         raise UsageError("--vllm, --profile and --no-model are for a run without --endpoint; a server uses its own")
     if out is None and not dry_run:
         raise UsageError("name the table to write with --out, or give --dry-run")
-    source = open_table(table, hints, expect=column or [], progress=Progress())
-    job = Job.of(source, hints, column or [], read_questions(questions), model)
-    output = Output(out, prefix, review, review_below, not no_formula_guard) if out else None
-    if output:
-        output.check(job, also_read=[questions, profile] if profile else [questions])
     target: Target
     if endpoint is None:
         given = load_settings(vllm=vllm, model=model, profile=profile, no_model=no_model or None, timeout=timeout)
@@ -83,16 +84,24 @@ def batch(
         )
     pace = Pace(concurrency, retry_for)
 
-    if dry_run or not output:
-        found = estimate(job, output, target, pace, Progress())
-        stdout.print(json.dumps(asdict(found)) if as_json else _estimate_text(job, found))
-        return
-    try:
-        summary = run(job, output, target, pace, Progress(), restart=restart)
-    except KeyboardInterrupt:
-        stderr.print("oneletter: interrupted; the same command resumes")
-        raise typer.Exit(130) from None
-    stdout.print(json.dumps(asdict(summary)) if as_json else _summary_text(output, summary))
+    with ExitStack() as stack:
+        source = open_table(stack.enter_context(as_file(table)), hints, expect=column or [], progress=Progress())
+        job = Job.of(source, hints, column or [], read_questions(questions), model)
+        written = stack.enter_context(to_file(out, source))
+        output = Output(written, prefix, review, review_below, not no_formula_guard) if written else None
+        if output:
+            output.check(job, also_read=[questions, profile] if profile else [questions])
+        if dry_run or not output:
+            found = estimate(job, output, target, pace, Progress())
+            stdout.print(json.dumps(asdict(found)) if as_json else _estimate_text(job, found))
+            return
+        try:
+            summary = run(job, output, target, pace, Progress(), restart=restart)
+        except KeyboardInterrupt:
+            stderr.print("oneletter: interrupted" + ("" if out == STANDARD else "; the same command resumes"))
+            raise typer.Exit(130) from None
+    console, shown = (stderr, replace(output, path=STANDARD)) if out == STANDARD else (stdout, output)
+    console.print(json.dumps(asdict(summary)) if as_json else _summary_text(shown, summary))
     if summary.errors == summary.rows:
         raise typer.Exit(1)
 
@@ -107,7 +116,8 @@ def _estimate_text(job: Job, found: Estimate) -> str:
 
 
 def _summary_text(output: Output, summary: Summary) -> str:
-    lines = [f"Wrote {output.path}: {summary.rows:,} rows, {summary.distinct:,} distinct."]
+    name = "the table" if output.path == STANDARD else output.path
+    lines = [f"Wrote {name}: {summary.rows:,} rows, {summary.distinct:,} distinct."]
     if summary.errors:
         lines.append(f"Not decided: {summary.errors:,}. The last column says why.")
     if summary.retryable:

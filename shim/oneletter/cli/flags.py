@@ -38,12 +38,13 @@ def _hints(
     encoding: Annotated[str | None, flag("NAME", "The table's encoding, where it cannot be worked out.")] = None,
     delimiter: Annotated[str | None, flag("CHAR", "What separates its cells: one character, or tab.")] = None,
     header_row: Annotated[int | None, flag("N", "The row that names its columns, from 1.", min=1)] = None,
+    data_row: Annotated[int | None, flag("N", "The first row of data, where the header has several.", min=2)] = None,
     sheet: Annotated[str | None, flag("NAME", "The sheet of a workbook to read.")] = None,
     no_quotes: Annotated[
         bool, typer.Option("--no-quotes", help="Quotation marks in the table are ordinary text.")
     ] = False,
 ) -> Hints:
-    return Hints(encoding, delimiter, header_row, sheet, no_quotes)
+    return Hints(encoding, delimiter, header_row, sheet, no_quotes, data_row)
 
 
 def with_hints(command: Command) -> Command:

@@ -8,7 +8,7 @@ from oneletter.files import encoding_of
 from oneletter.progress import SILENT, Progress
 from oneletter.tables.encoding import find_encoding, lines
 from oneletter.tables.read import open_table
-from oneletter.tables.table import KINDS, Hints, listed
+from oneletter.tables.table import Hints, kind_named, listed
 
 _PASSAGE_CHARACTERS = 1_000
 _MAX_PASSAGE_CHARACTERS = 100_000  # a tokenizer's working memory is many times its input
@@ -48,7 +48,8 @@ class Corpus:
                     yield from (text[start : start + _MAX_PASSAGE_CHARACTERS] for start in starts)
 
     def _open(self, path: Path) -> Iterator[str]:
-        if path.suffix.lower() in KINDS or (self._column and path.suffix.lower() == ".json"):
+        kind = kind_named(path)
+        if kind and (self._column or kind != "json"):
             return self._cells(path)
         with path.open("rb") as file:
             head = file.read(4096)
@@ -61,9 +62,9 @@ class Corpus:
         table = open_table(path, Hints(encoding=self._encoding), expect=expect, progress=self._progress)
         if self._column is None and len(table.columns) != 1:
             raise UsageError(f"{path} has the columns {listed(table.columns)}", "name the one to read with --column")
-        index = 0 if self._column is None else table.index(self._column)
+        indexes = [0] if self._column is None else table.indexes(self._column)
         # JSON can spell half of a surrogate pair, which no tokenizer takes.
-        return (row.text(index).encode(errors="replace").decode() for row in table.rows())
+        return (row.text(index).encode(errors="replace").decode() for row in table.rows() for index in indexes)
 
 
 def _files(path: Path) -> Iterator[Path]:

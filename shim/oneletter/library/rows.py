@@ -4,15 +4,13 @@ pandas and Polars are never imported here: whoever holds one of their frames has
 """
 
 import json
-import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import date, time, timedelta
 from pathlib import Path
 from typing import Any
 
 from oneletter.errors import UsageError
-from oneletter.tables.cells import Cell, Formatted
+from oneletter.tables.cells import Cell, as_cell, as_data
 from oneletter.tables.table import Row, Table
 
 _NAME = Path("rows")  # a message then says rows:3, counting from 0
@@ -69,7 +67,7 @@ def _dicts(rows: object) -> list[Mapping[Any, Any]]:
 
 
 def _grid(columns: Iterable[object], values: Iterable[Sequence[object]]) -> Table:
-    rows = [Row(number, [_cell(value) for value in row]) for number, row in enumerate(values)]
+    rows = [Row(number, [as_cell(value) for value in row]) for number, row in enumerate(values)]
     return Table(_NAME, "csv", tuple(map(str, columns)), lambda: iter(rows))
 
 
@@ -78,28 +76,5 @@ def _objects(dicts: Sequence[Mapping[Any, Any]]) -> Table:
     rows = []
     for number, each in enumerate(dicts):
         present = json.dumps(dict.fromkeys(map(str, each)))  # a state has only the keys of its own row
-        rows.append(Row(number, [_nested(each.get(key)) for key in keys], present))
+        rows.append(Row(number, [as_data(each.get(key)) for key in keys], present))
     return Table(_NAME, "jsonl", tuple(map(str, keys)), lambda: iter(rows))
-
-
-def _cell(value: object) -> Cell:
-    if isinstance(value, date | time | timedelta):
-        return Formatted(value, "")
-    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
-        return int(value)  # one empty cell makes floats of a frame's whole numbers, and must not change other rows
-    return _nested(value)
-
-
-def _nested(value: Any) -> Cell:
-    """As JSON data. What JSON has no type for, such as a date or a Decimal, is text."""
-    if isinstance(value, float) and not math.isfinite(value):
-        return None if math.isnan(value) else str(value)
-    if hasattr(value, "tolist"):  # NumPy's numbers and arrays
-        return _nested(value.tolist())
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, Mapping):
-        return {str(key): _nested(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_nested(each) for each in value]
-    return str(value)

@@ -1,10 +1,14 @@
 """What a cell can hold, and how it reads as text."""
 
 import json
+import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
 from typing import Any, Self
+
+from xlfmt import format_value
 
 _PADDED = re.compile(r"0[0 -]*0")
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d+)*\.?|[.,]\d+)([eE][+-]?\d+)?%?", re.ASCII)
@@ -41,6 +45,16 @@ class Formatted:
             return "".join(next(digits) if sign == "0" else sign for sign in shown)
         return str(value)
 
+    def shown(self) -> str:
+        """As the sheet shows it: 75%, $1,250.50, 30:00. Dates stay in ISO order, which no reader can mistake."""
+        value = self.value / timedelta(days=1) if isinstance(self.value, timedelta) else self.value
+        if not isinstance(value, int | float) or self.number_format in ("General", "@"):
+            return str(self)  # how many digits General shows depends on the column's width
+        try:
+            return " ".join(format_value(value, self.number_format).split()) or str(self)
+        except (ArithmeticError, ValueError):
+            return str(self)
+
 
 Cell = str | int | float | bool | Formatted | dict[str, Any] | list[Any] | None
 
@@ -67,7 +81,31 @@ def as_json(cell: Cell) -> str:
     return json.dumps(cell, ensure_ascii=False)
 
 
-def is_empty(cell: Cell) -> bool:
+def as_cell(value: object) -> Cell:
+    """A value from a data frame, as it would read in the frame's CSV file."""
+    if isinstance(value, date | time | timedelta):
+        return Formatted(value, "")
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
+        return int(value)  # one empty cell makes floats of a frame's whole numbers, and must not change other rows
+    return as_data(value)
+
+
+def as_data(value: Any) -> Cell:
+    """As JSON data. What JSON has no type for, such as a date or a Decimal, is text."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else str(value)
+    if hasattr(value, "tolist"):  # NumPy's numbers and arrays
+        return as_data(value.tolist())
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): as_data(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_data(each) for each in value]
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+
+
+def is_empty(cell: object) -> bool:
     return cell is None or (isinstance(cell, str) and not cell.strip())
 
 

@@ -4,15 +4,16 @@ import csv
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
 from oneletter.errors import UsageError
-from oneletter.tables.cells import as_text
+from oneletter.progress import Progress
+from oneletter.tables.cells import Cell, as_text
 from oneletter.tables.encoding import MAX_LINE_CHARACTERS, lines
 from oneletter.tables.header import SAMPLE_ROWS, below_header, extent, filled, find_header, matches, not_empty
-from oneletter.tables.table import KINDS, Hints, Row, Table
+from oneletter.tables.table import Hints, Row, Table, kind_named
 
 _DELIMITERS = ",;\t|"
 _SPOKEN = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|"}
@@ -34,15 +35,48 @@ class _Split:
         return self.named, filled(self.header) > 1 and self.regular > 0.5, self.regular, -self.header.number
 
 
-def open_delimited(path: Path, encoding: str, hints: Hints, expect: Sequence[str]) -> Table:
+def open_delimited(path: Path, encoding: str, hints: Hints, expect: Sequence[str], progress: Progress) -> Table:
+    candidates = _checked(hints.delimiter) if hints.delimiter is not None else _DELIMITERS
+    spaced = {} if hints.no_quotes else _spaced(path, encoding, candidates)
+    table = _open(path, encoding, hints, expect, [each for each, fault in spaced.items() if not fault])
+    if table.delimiter not in spaced:
+        return table
+    if fault := spaced[table.delimiter]:
+        progress.say(f"Taking a quote after a space as ordinary text. Read as opening a cell, it fails at {fault}.")
+        return table
+    return replace(table, as_before=lambda: _open(path, encoding, hints, expect, []))
+
+
+def _spaced(path: Path, encoding: str, delimiters: str) -> dict[str, str | None]:
+    """The delimiters that have quoted cells after a space, as in `1, "a, b"`, each with any fault in reading it so."""
+    before_quote = re.compile(rf'([{re.escape(delimiters)}]) +"(?!"[^"])')
+    seen = {each for line in lines(path, encoding) if ' "' in line for each in before_quote.findall(line)}
+    found: dict[str, str | None] = {}
+    for delimiter in seen:
+        try:
+            plain = csv.reader(lines(path, encoding), delimiter=delimiter)
+            for row in _records(path, encoding, delimiter, False, spaced=True):
+                if delimiter not in found and _bare(row.cells) != _bare(next(plain, [])):
+                    found[delimiter] = None
+        except (UsageError, csv.Error) as error:
+            found[delimiter] = getattr(error, "cause", str(error))
+    return found
+
+
+def _bare(cells: Sequence[Cell]) -> list[str]:
+    return [as_text(cell).lstrip(" ") for cell in cells]
+
+
+def _open(path: Path, encoding: str, hints: Hints, expect: Sequence[str], spaced: Sequence[str]) -> Table:
     stated = _EXCEL_HINT.fullmatch(next(lines(path, encoding), ""))
     first_row = hints.header_row or (2 if stated else 1)
 
     def records(delimiter: str) -> Iterator[Row]:
-        return (row for row in _records(path, encoding, delimiter, hints.no_quotes) if row.number >= first_row)
+        rows = _records(path, encoding, delimiter, hints.no_quotes, spaced=delimiter in spaced)
+        return (row for row in rows if row.number >= first_row)
 
     given = _checked(hints.delimiter) if hints.delimiter is not None else stated and stated[1]
-    likeliest = "\t" if KINDS.get(path.suffix.lower()) == "tsv" else ","
+    likeliest = "\t" if kind_named(path) == "tsv" else ","
     readings, errors = [], []
     for delimiter in given or sorted(_DELIMITERS, key=lambda each: each != likeliest):
         try:
@@ -73,13 +107,14 @@ def _checked(delimiter: str) -> str:
     return delimiter
 
 
-def _records(path: Path, encoding: str, delimiter: str, no_quotes: bool) -> Iterator[Row]:
+def _records(path: Path, encoding: str, delimiter: str, no_quotes: bool, *, spaced: bool) -> Iterator[Row]:
     csv.field_size_limit(MAX_LINE_CHARACTERS)
     # Strict, because a lenient reader lets one stray quote swallow the rows after it.
     reader = csv.reader(
         lines(path, encoding),
         delimiter=delimiter,
         strict=True,
+        skipinitialspace=spaced,
         quoting=csv.QUOTE_NONE if no_quotes else csv.QUOTE_MINIMAL,
     )
     number = 1

@@ -7,7 +7,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from oneletter.errors import UsageError
-from oneletter.tables.cells import as_text, fold, is_empty
+from oneletter.tables.cells import Cell, as_text, fold, is_empty
 from oneletter.tables.table import Row
 
 SAMPLE_ROWS = 200
@@ -101,8 +101,12 @@ def _gap(row: Row, below: Row) -> bool:
     return below.number > row.number + 1 + sum(as_text(cell).count("\n") for cell in row.cells)
 
 
+def is_value(cell: Cell) -> bool:
+    return bool(_NUMBER_OR_DATE.fullmatch(fold(as_text(cell))))
+
+
 def _has_values(row: Row) -> bool:
-    return any(_NUMBER_OR_DATE.fullmatch(fold(as_text(cell))) for cell in row.cells)
+    return any(map(is_value, row.cells))
 
 
 def _could_be_names(row: Row, later: Sequence[Row]) -> bool:

@@ -22,9 +22,9 @@ def labelled_rows(
     table: Table, questions: Mapping[str, Question], columns: Sequence[str], *, partial: bool = False
 ) -> Iterator[LabelledRow]:
     """A labelled row cannot be skipped without changing the score, so one that cannot be asked is refused."""
-    label_columns = {table.find(name) for name in questions} - {None}
+    label_columns = {index for name in questions for index in table.find_all(name)}
     for column in columns:
-        if table.find(column) in label_columns:
+        if label_columns.intersection(table.find_all(column)):
             raise UsageError(f"--column {column!r} holds the labels", "name the column with the text")
     states, labels = States(table, columns, questions=questions), Labels(table, questions, partial=partial)
     for row in table.rows():

@@ -1,12 +1,12 @@
 """Labels as people type them."""
 
 import re
-import unicodedata
 from collections.abc import Callable, Mapping
 
 from oneletter.errors import UsageError
 from oneletter.tables.cells import as_text, fold, unguard
 from oneletter.tables.table import Row, Table, listed
+from oneletter.unicode import normalize
 from oneletter.wire.request import Question, Score
 
 _SIDES = {"yes": ("y", "true", "t", "1"), "no": ("n", "false", "f", "0")}
@@ -15,7 +15,7 @@ _LEADING_NUMBER = re.compile(r"[(\[+]?(-?\d+(?:[.,]\d+)?)")
 
 
 def _plain(text: str) -> str:
-    text = fold(unicodedata.normalize("NFKC", unguard(text)))
+    text = fold(normalize("NFKC", unguard(text)))
     return found[1] if (found := _WHOLE_NUMBER.fullmatch(text)) else text
 
 
@@ -80,7 +80,7 @@ class Labels:
     def __init__(self, table: Table, questions: Mapping[str, Question], *, partial: bool = False) -> None:
         self._table = table
         self._questions = questions
-        found = [name for name in questions if table.find(name) is not None]
+        found = [name for name in questions if table.find_all(name)]
         self.ids = tuple(found if partial and found else questions)
         self._columns = {name: (table.index(name), label_parser(questions[name])) for name in self.ids}
 

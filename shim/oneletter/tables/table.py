@@ -8,7 +8,7 @@ from typing import Literal
 from oneletter.errors import UsageError
 from oneletter.tables.cells import Cell, as_text, fold
 
-Kind = Literal["csv", "tsv", "xlsx", "jsonl"]
+Kind = Literal["csv", "tsv", "xlsx", "jsonl", "json", "parquet"]
 KINDS: dict[str, Kind] = {
     ".csv": "csv",
     ".tsv": "tsv",
@@ -16,7 +16,14 @@ KINDS: dict[str, Kind] = {
     ".xlsx": "xlsx",
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
+    ".json": "json",
+    ".parquet": "parquet",
 }
+
+
+def kind_named(path: Path) -> Kind | None:
+    """The kind that a file's name states, under any .gz."""
+    return KINDS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
 
 
 @dataclass(frozen=True)
@@ -28,15 +35,18 @@ class Hints:
     header_row: int | None = None
     sheet: str | None = None
     no_quotes: bool = False
+    data_row: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
     number: int
-    """The line on which the row starts, or its row in a workbook."""
+    """The line on which the row starts, its row in a workbook, or its place in a JSON array or Parquet file."""
     cells: Sequence[Cell]
     source: str | None = None
-    """In JSON Lines, the object as it was written."""
+    """In JSON, the object as it was written."""
+    scalars: Sequence[object] = ()
+    """In Parquet, the cells with their own types."""
 
     def text(self, index: int) -> str:
         return as_text(self.cells[index])
@@ -53,23 +63,30 @@ class Table:
     delimiter: str | None = None
     encoding: str | None = None
     sheet: str | None = None
+    formats_shown: bool = False
+    """Whether the model reads a number as its format shows it."""
+    as_before: Callable[[], "Table"] | None = None
+    """The same file under the rules of version 0.1, where those may differ, for work that was begun under them."""
 
-    def find(self, name: str) -> int | None:
-        """The column of that name; failing that, the one that differs only in case or spacing."""
+    def find_all(self, name: str) -> list[int]:
+        """The columns of that name; failing that, those that differ only in case or spacing."""
         found = [index for index, column in enumerate(self.columns) if column == name]
-        found = found or [index for index, column in enumerate(self.columns) if fold(column) == fold(name)]
-        if len(found) > 1:
-            raise UsageError(
-                f"{self.path}: columns {found[0] + 1} and {found[1] + 1} are both named {name!r}", "rename one"
-            )
-        return found[0] if found else None
+        return found or [index for index, column in enumerate(self.columns) if fold(column) == fold(name)]
 
-    def index(self, name: str) -> int:
-        found = self.find(name)
-        if found is None:
+    def indexes(self, name: str) -> list[int]:
+        found = self.find_all(name)
+        if not found:
             advice = "; if that is not its header, give --header-row or --delimiter" if self.header_row else ""
             raise UsageError(f"{self.path} has no column {name!r}; it has {listed(self.columns)}{advice}")
         return found
+
+    def index(self, name: str) -> int:
+        first, *others = self.indexes(name)
+        if others:
+            raise UsageError(
+                f"{self.path}: columns {first + 1} and {others[0] + 1} are both named {name!r}", "rename one"
+            )
+        return first
 
     def where(self, row: Row) -> str:
         return f"{self.path}:{row.number}"

@@ -1,14 +1,17 @@
 """Writing a table, one row at a time, in the kind that its name asks for."""
 
 import csv
+import gzip
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
 
 from oneletter.errors import UsageError
 from oneletter.files import replacing
 from oneletter.tables.cells import Cell, as_json, as_text, guard
-from oneletter.tables.table import KINDS, Kind, Row, Table
+from oneletter.tables.parquet import arrow, write_parquet
+from oneletter.tables.table import Kind, Row, Table, kind_named
 from oneletter.tables.xlsx_write import write_xlsx
 
 Extended = tuple[Row, Sequence[Cell]]
@@ -16,9 +19,19 @@ Extended = tuple[Row, Sequence[Cell]]
 
 
 def kind_to_write(path: Path) -> Kind:
-    if path.suffix.lower() not in KINDS:
-        raise UsageError(f"cannot tell what kind of table {path} is to be", "end it in .csv, .tsv, .xlsx or .jsonl")
-    return KINDS[path.suffix.lower()]
+    kind = kind_named(path)
+    if kind is None or (kind in ("xlsx", "parquet") and path.suffix.lower() == ".gz"):
+        fix = "end it in .csv, .tsv, .jsonl or .json, with or without .gz; or in .xlsx or .parquet"
+        raise UsageError(f"cannot tell what kind of table {path} is to be", fix)
+    if kind == "parquet":
+        arrow(path)
+    return kind
+
+
+def _created(path: Path, encoding: str) -> TextIO:
+    if path.suffix.lower() == ".gz":
+        return gzip.open(path, "wt", 6, encoding, "backslashreplace", newline="")
+    return path.open("w", encoding=encoding, errors="backslashreplace", newline="")
 
 
 @dataclass(frozen=True)
@@ -37,8 +50,10 @@ class Extension:
             if kind == "xlsx":
                 cells = ([*row.cells, *added] for row, added in rows)
                 write_xlsx(draft, self.source.sheet, [*self.kept, *self.added], cells)
-            elif kind == "jsonl":
-                self._write_jsonl(draft, rows)
+            elif kind == "parquet":
+                write_parquet(draft, self.source, [*self._keys(), *self.added], rows)
+            elif kind in ("jsonl", "json"):
+                self._write_json(draft, rows, array=kind == "json")
             else:
                 self._write_delimited(draft, kind, rows)
 
@@ -49,18 +64,21 @@ class Extension:
         # Excel needs the mark to see UTF-8, and scripts trip over it, so only plain UTF-8 stays plain.
         encoding = "utf-8" if source.encoding == "utf-8" else "utf-8-sig"
         protect = guard if self.guard_formulas else str
-        with path.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
+        with _created(path, encoding) as file:
             writer = csv.writer(file, delimiter=delimiter)
             writer.writerow(map(protect, [*self.kept, *self.added]))
             writer.writerows([protect(as_text(cell)) for cell in (*row.cells, *added)] for row, added in rows)
 
-    def _write_jsonl(self, path: Path, rows: Iterable[Extended]) -> None:
-        kept, added = self._keys(), [as_json(name) for name in self.added]
+    def _write_json(self, path: Path, rows: Iterable[Extended], *, array: bool) -> None:
+        kept, added = [as_json(key) for key in self._keys()], [as_json(name) for name in self.added]
         unchanged = tuple(self.kept) == self.source.columns
-        with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            for row, cells in rows:
+        with _created(path, "utf-8") as file:
+            file.write("[" if array else "")
+            for position, (row, cells) in enumerate(rows):
                 own = row.source[1:-1].strip() if row.source and unchanged else _members(kept, row.cells)
-                file.write("{" + ", ".join(filter(None, (own, _members(added, cells)))) + "}\n")
+                line = "{" + ", ".join(filter(None, (own, _members(added, cells)))) + "}"
+                file.write(f"{',' if position else ''}\n{line}" if array else f"{line}\n")
+            file.write("\n]\n" if array else "")
 
     def _keys(self) -> list[str]:
         """An object cannot have a key twice, as a header can have a name."""
@@ -70,7 +88,7 @@ class Extension:
             while key in keys:
                 key = f"{key} (column {position})"
             keys[key] = None
-        return [as_json(key) for key in keys]
+        return list(keys)
 
 
 def _members(keys: Sequence[str], cells: Sequence[Cell]) -> str:

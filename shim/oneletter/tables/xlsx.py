@@ -1,41 +1,59 @@
 """Reading one sheet of an Excel workbook."""
 
 import re
-import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
 from zipfile import ZipFile
 
-import openpyxl
-
 from oneletter.errors import UsageError
-from oneletter.tables.cells import Cell, Formatted, as_text, fold
+from oneletter.tables.cells import as_text, fold
 from oneletter.tables.header import SAMPLE_ROWS, below_header, extent, find_header, matches, not_empty
 from oneletter.tables.table import Hints, Row, Table, listed
+from oneletter.tables.workbook import Book, Sheet, Unescape
 
 _MAX_UNPACKED_BYTES = 2 << 30
-# How Excel spells the characters that XML cannot carry, and the underscore. openpyxl leaves them as they are.
-_ESCAPED = re.compile(r"_x(00[01][0-9A-F]|005F|FFF[EF])_")
+_ESCAPE = re.compile(r"_x([0-9A-Fa-f]{4})_")  # how Excel spells a UTF-16 unit that XML cannot carry, or an underscore
+_ESCAPE_BEFORE = re.compile(r"_x(00[01][0-9A-F]|005F|FFF[EF])_")
 
 
 def open_xlsx(path: Path, hints: Hints, expect: Sequence[str]) -> Table:
-    with _workbook(path, formulas=True) as book:
-        sheets = [sheet for sheet in book.worksheets if hints.sheet or sheet.sheet_state == "visible"]
-        samples = {sheet.title: _sample(sheet, hints.header_row or 1) for sheet in sheets}
+    table = _open(path, hints, expect, _unescaped)
+    return replace(table, formats_shown=True, as_before=lambda: _open(path, hints, expect, _unescaped_before))
+
+
+def _unescaped(text: str, _shared: bool) -> str:
+    if "_x" not in text:
+        return text
+    units = _ESCAPE.sub(lambda found: chr(int(found[1], 16)), text)
+    return units.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")  # joins an emoji's two halves
+
+
+def _unescaped_before(text: str, shared: bool) -> str:
+    return _ESCAPE_BEFORE.sub(lambda found: chr(int(found[1], 16)), text.replace("x005F_", "") if shared else text)
+
+
+def _open(path: Path, hints: Hints, expect: Sequence[str], unescape: Unescape) -> Table:
+    with _workbook(path, unescape) as book:
+        sheets = {sheet.name: sheet for sheet in book.sheets if hints.sheet or sheet.visible}
+        samples = {name: _sample(book, sheet, hints.header_row or 1) for name, sheet in sheets.items()}
     name = _choose_sheet(path, samples, hints.sheet, expect)
     header = find_header(path, samples[name], expect, hints.header_row)
     width = max(extent(row) for row in samples[name] if row.number >= header.number)
-    return Table(
-        path,
-        "xlsx",
-        tuple(as_text(cell) for cell in [*header.cells, *[None] * width][:width]),
-        lambda: below_header(path, _rows(path, name), header.number, width, "name that column, or give --header-row"),
-        header_row=header.number,
-        sheet=name,
-    )
+
+    def rows() -> Iterator[Row]:
+        with _workbook(path, unescape) as book:
+            advice = "name that column, or give --header-row"
+            yield from below_header(path, book.rows(sheets[name]), header.number, width, advice)
+
+    columns = tuple(as_text(cell) for cell in [*header.cells, *[None] * width][:width])
+    return Table(path, "xlsx", columns, rows, header_row=header.number, sheet=name)
+
+
+def _sample(book: Book, sheet: Sheet, first_row: int) -> list[Row]:
+    return list(islice(not_empty(row for row in book.rows(sheet) if row.number >= first_row), SAMPLE_ROWS))
 
 
 def _choose_sheet(path: Path, samples: dict[str, list[Row]], given: str | None, expect: Sequence[str]) -> str:
@@ -54,59 +72,16 @@ def _choose_sheet(path: Path, samples: dict[str, list[Row]], given: str | None, 
 
 
 @contextmanager
-def _workbook(path: Path, *, formulas: bool) -> Iterator[Any]:
-    # openpyxl warns about parts that it would drop on saving, which we never do.
-    warnings.filterwarnings("ignore", module=r"openpyxl\.")
+def _workbook(path: Path, unescape: Unescape) -> Iterator[Book]:
     with path.open("rb") as file:
         try:
-            if sum(part.file_size for part in ZipFile(file).infolist()) > _MAX_UNPACKED_BYTES:
+            archive = ZipFile(file)
+            if sum(part.file_size for part in archive.infolist()) > _MAX_UNPACKED_BYTES:
                 raise UsageError(f"{path} unpacks to over {_MAX_UNPACKED_BYTES >> 30} GiB", "save it as CSV")
-            with closing(openpyxl.load_workbook(file, read_only=True, data_only=not formulas)) as book:
-                yield book
+            yield Book(archive, unescape)
         except UsageError:
             raise
         except Exception as error:  # damage surfaces as whatever the zip or XML parser happens to raise
             raise UsageError(
                 f"{path} is damaged or not an Excel workbook ({type(error).__name__})", "save it again as .xlsx or CSV"
             ) from None
-
-
-def _grid(sheet: Any) -> Iterator[tuple[int, Sequence[Any]]]:
-    sheet.reset_dimensions()  # some programs state too small a size, and rows beyond it would be dropped
-    return enumerate(sheet.iter_rows(), 1)
-
-
-def _sample(sheet: Any, first_row: int) -> list[Row]:
-    rows = (Row(number, [_cell(cell) for cell in cells]) for number, cells in _grid(sheet) if number >= first_row)
-    return list(islice(not_empty(rows), SAMPLE_ROWS))
-
-
-def _results(path: Path, name: str) -> Iterator[tuple[int, Sequence[Any]]]:
-    with _workbook(path, formulas=False) as book:
-        yield from _grid(book[name])
-
-
-def _rows(path: Path, name: str) -> Iterator[Row]:
-    """A formula gives its saved result, or its own text where the workbook was saved without one."""
-    results = _results(path, name)  # a second pass, which starts only if there is a formula
-    with _workbook(path, formulas=True) as book:
-        for number, cells in _grid(book[name]):
-            if any(cell.data_type == "f" for cell in cells):
-                saved = next(found for at, found in results if at == number)
-                cells = [
-                    b if b.value is not None or b.data_type == "str" else a for a, b in zip(cells, saved, strict=True)
-                ]
-            yield Row(number, [_cell(cell) for cell in cells])
-
-
-def _cell(cell: Any) -> Cell:
-    value = cell.value
-    if cell.data_type == "f" and not isinstance(value, str):
-        return getattr(value, "text", None)
-    if isinstance(value, str):
-        return _ESCAPED.sub(lambda found: chr(int(found[1], 16)), value)
-    if value is None or isinstance(value, bool):
-        return value
-    if isinstance(value, int | float) and cell.number_format == "General" and abs(value) < 1e15:
-        return value  # a longer number keeps its format, or it would be written back as a long id is: as text
-    return Formatted(value, cell.number_format)
