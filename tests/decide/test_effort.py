@@ -1,12 +1,16 @@
 import itertools
+import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from oneletter.decide.gates.profile import question_digest
 from oneletter.letters.answers import choice_confidence
+from oneletter.wire.request import Choice
 from tests.support.asking import DAMAGED, MOOD, QUEUE, STATE, answer, choice, decide, nouls, post, problem, request
-from tests.support.fake_vllm import CONTROL
-from tests.support.servers import eventually
+from tests.support.fake_vllm import CONTROL, FakeVllm
+from tests.support.servers import eventually, running
 
 
 def thoughts(fake):
@@ -73,6 +77,44 @@ def test_out_of_time_the_first_answer_stands_and_says_so(shim, fake):
     late = answer(shim, QUEUE, reason={"deadline_s": 0.5})
     assert (late["probabilities"], late["x_reason"]) == (plain["probabilities"], "deadline")
     eventually(lambda: not fake.running)
+
+
+class Effortful(FakeVllm):
+    """With thinking on, its template names an effort as Qwen3.8's does, and refuses a level that it lacks."""
+
+    levels = ("xhigh", "low")
+
+    def _render(self, body):
+        text, switches = super()._render(body), body["chat_template_kwargs"]
+        effort = switches.get("reasoning_effort", "xhigh")
+        if not (text and switches["enable_thinking"]):
+            return text
+        return text.replace("system\n", f"system\nEffort: {effort}.\n") if effort in self.levels else None
+
+
+@pytest.mark.parametrize(("levels", "effort"), [(("xhigh", "low"), "low"), (("xhigh",), "xhigh")])
+def test_reasoning_asks_for_a_low_effort_where_the_template_has_one(start_shim, levels, effort):
+    vars(fake := Effortful()).update(levels=levels)
+    with running(fake) as url:
+        answer(start_shim(vllm=url), QUEUE, reason=True)
+    assert [re.findall(r"Effort: (\w+)", prompt) for prompt in fake.prompts()] == [[], [effort], [effort]]
+
+
+def test_a_profile_of_the_first_release_keeps_the_effort_that_it_was_made_with(start_shim, tmp_path):
+    with running(fake := Effortful()) as url:
+        card = start_shim(vllm=url, wording="v1").get("/health").json()
+        stage = {"step": "reason", "options": {"raw": True, "reason": {"max_tokens": 512, "deadline_s": 120}}}
+        policy = {"id": "q", "digest": question_digest(Choice(**QUEUE)), "outcomes": [*QUEUE["criteria"]]}
+        profile = {
+            "format": "oneletter-profile",
+            "version": 1,
+            "questions": [policy | {"confirm": 0, "stages": [stage]}],
+        }
+        (file := tmp_path / "profile.json").write_text(
+            json.dumps(profile | {"model": card["model"], "fingerprint": card["fingerprint"]})
+        )
+        assert answer(start_shim(vllm=url, profile=file), QUEUE)["x_steps"] == ["reason"]
+    assert "Effort: xhigh." in fake.decode(thoughts(fake)[0]["prompt"])
 
 
 def test_only_so_many_reason_at_once(start_shim, fake):

@@ -7,7 +7,7 @@ import struct
 import jinja2
 from tokenizers import Tokenizer
 
-from oneletter.engines.engine import ModelInfo
+from oneletter.engines.engine import ModelInfo, template_switches
 
 
 def render(template, turns, **variables):
@@ -34,8 +34,8 @@ class Weightless:
         self.tokenizer = vocabulary(folder)
         self.info = ModelInfo(folder.name, folder.name, "vllm", 8192, 256)
 
-    async def render(self, system, user, *, thinking):
-        switches = {"add_generation_prompt": True, "enable_thinking": thinking, "thinking": thinking}
+    async def render(self, system, user, *, thinking, effort=None):
+        switches = {"add_generation_prompt": True, **template_switches(thinking, effort)}
         return render(self.template, [("system", system), ("user", user)], **switches, **self.specials)
 
     async def tokenize(self, text):

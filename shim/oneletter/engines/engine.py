@@ -87,7 +87,7 @@ class Model(Protocol):
     @property
     def info(self) -> ModelInfo: ...
 
-    async def render(self, system: str | None, user: str, *, thinking: bool) -> str | None:
+    async def render(self, system: str | None, user: str, *, thinking: bool, effort: str | None = None) -> str | None:
         """The chat template's text up to the reply, or None where the template refuses this conversation."""
 
     async def tokenize(self, text: str) -> tuple[list[int], list[str]]:
@@ -112,6 +112,12 @@ class Engine(Protocol):
         """
 
     async def aclose(self) -> None: ...
+
+
+def template_switches(thinking: bool, effort: str | None) -> dict[str, bool | str]:
+    """The variables by which chat templates are told whether to think, and how hard. Each ignores those it lacks."""
+    switches: dict[str, bool | str] = {"enable_thinking": thinking, "thinking": thinking}
+    return switches | {"reasoning_effort": effort} if effort else switches
 
 
 def require_context(name: str, context: object, minimum: int, fix: str) -> int:

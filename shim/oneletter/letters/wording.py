@@ -131,6 +131,8 @@ class Wording:
     name: WordingName
     options: Callable[[Question], list[str]]
     paged: bool = False
+    reasoning_effort: str | None = "low"
+    """For templates that ask. Left alone, Qwen3.8's asks for its highest, which a budget of tokens would cut short."""
 
     def pages(self, question: Question) -> bool:
         return self.paged and isinstance(question, Choice) and len(question.criteria) > pages.MOST_UNPAGED
@@ -151,6 +153,6 @@ WORDINGS = {
     for each in (
         Wording("pages", option_texts, paged=True),
         Wording("pairs", option_texts),
-        Wording("v1", v1_option_texts),
+        Wording("v1", v1_option_texts, reasoning_effort=None),
     )
 }

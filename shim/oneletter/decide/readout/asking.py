@@ -77,7 +77,8 @@ class Asking:
         return final.poses
 
     async def _reason(self, posed: Posed, budget: Thinking) -> tuple[LabelRead, bool]:
-        template, context = self.prepared.thinking, self.prepared.model.info.context
+        template = self.prepared.thinking[self.effort.wording.reasoning_effort]
+        context = self.prepared.model.info.context
         prompt = self.prompter.framed(posed, template.head, template.tail)
         room = context - 1 - len(prompt) - len(template.close)
         async with self.thinker.slot():

@@ -187,7 +187,7 @@ async def _plan(
     prepared: Prepared, prompter: Prompter, effort: Effort, questions: Iterable[tuple[str, Question]]
 ) -> list[Planned]:
     """Pose every question before any is read, so that a request that must be refused costs the engine nothing."""
-    reserve = prepared.thinking_reserve if effort.thinking else 0
+    reserve = prepared.thinking_reserve(effort.wording) if effort.thinking else 0
     return await all_of([partial(plan, prompter, effort, reserve, *each) for each in questions], _POSED_AT_ONCE)
 
 

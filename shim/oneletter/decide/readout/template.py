@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -60,8 +60,10 @@ async def build_template(model: Model) -> Template:
     return Template(head, tail, frame, system, labels, fingerprint)
 
 
-async def build_thinking_template(model: Model, plain: Template) -> ThinkingTemplate:
-    frame, _ = await _find_frame(model, prompt.THINKING_SYSTEM, thinking=True)
+async def build_thinking_template(model: Model, plain: Template, effort: str | None = None) -> ThinkingTemplate:
+    if effort and await model.render(None, SLOT, thinking=True, effort=effort) is None:
+        effort = None  # this template knows other levels
+    frame, _ = await _find_frame(model, prompt.THINKING_SYSTEM, thinking=True, effort=effort)
     tail, stop, close = frame.tail, prompt.ANSWER_CUE, f"\n\n{prompt.ANSWER_CUE}"
     if "</think>" in plain.frame.tail:
         tail, stop, close = tail.split("<think>")[0] + "<think>\n", "</think>", f"\n</think>{close}"
@@ -72,9 +74,11 @@ async def _ids(model: Model, text: str) -> Tokens:
     return tuple((await model.tokenize(text))[0]) if text else ()
 
 
-async def _find_frame(model: Model, system: str, *, thinking: bool) -> tuple[Frame, str | None]:
+async def _find_frame(
+    model: Model, system: str, *, thinking: bool, effort: str | None = None
+) -> tuple[Frame, str | None]:
     for role, user in ((system, SLOT), (None, f"{system}\n\n{SLOT}")):
-        frame = find_frame(await model.render(role, user, thinking=thinking) or "")
+        frame = find_frame(await model.render(role, user, thinking=thinking, effort=effort) or "")
         if frame and frame.tail and system in frame.head:
             return frame, role
     raise SetupError(f"{model.info.name} has no usable chat template", "serve a chat or instruct model")
@@ -128,7 +132,8 @@ def _split_turns(ids: Tokens, tail: Tokens) -> list[Tokens]:
 class Prepared:
     model: Model
     template: Template
-    thinking: ThinkingTemplate
+    thinking: Mapping[str | None, ThinkingTemplate]
+    """For each reasoning effort that a wording has."""
     tokenizer: PlainTokenizer
     warming: Warming
 
@@ -137,13 +142,14 @@ class Prepared:
         info = self.model.info
         return len(self.template.labels) if info.exact else min(len(self.template.labels), info.max_ids)
 
-    @property
-    def thinking_reserve(self) -> int:
-        plain, thinking = self.template, self.thinking
+    def thinking_reserve(self, wording: prompt.Wording) -> int:
+        plain, thinking = self.template, self.thinking[wording.reasoning_effort]
         return max(0, len(thinking.head + thinking.tail + thinking.close) + 1 - len(plain.head + plain.tail))
 
 
 async def prepare(model: Model, settings: Settings) -> Prepared:
     template = await build_template(model)
     warming = Warming(model, settings.warm_prefix, [label.token for label in template.labels])
-    return Prepared(model, template, await build_thinking_template(model, template), PlainTokenizer(model), warming)
+    efforts = {each.reasoning_effort for each in prompt.WORDINGS.values()}
+    thinking = {effort: await build_thinking_template(model, template, effort) for effort in efforts}
+    return Prepared(model, template, thinking, PlainTokenizer(model), warming)

@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 
 from oneletter.engines.embedded.loading import load
 from oneletter.engines.embedded.passes import Passes
-from oneletter.engines.engine import Chat, Cost, Picture, Prompt, Reading, Thought, Tokens
+from oneletter.engines.engine import Chat, Cost, Picture, Prompt, Reading, Thought, Tokens, template_switches
 from oneletter.errors import EngineError
 from oneletter.settings import Settings
 
@@ -40,11 +40,11 @@ class EmbeddedModel:
         self._waiting: list[_Waiting] = []
         self._worker: asyncio.Task[None] | None = None
 
-    async def render(self, system: str | None, user: str, *, thinking: bool) -> str | None:
+    async def render(self, system: str | None, user: str, *, thinking: bool, effort: str | None = None) -> str | None:
         messages = [{"role": role, "content": said} for role, said in (("system", system), ("user", user)) if said]
         try:
             text = self._loaded.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True, enable_thinking=thinking, thinking=thinking
+                messages, tokenize=False, add_generation_prompt=True, **template_switches(thinking, effort)
             )
         except (jinja2.TemplateError, ValueError):
             return None

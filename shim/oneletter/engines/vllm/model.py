@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from oneletter.budget import Budget, Share
-from oneletter.engines.engine import Chat, ModelInfo, Picture, Prompt, Reading, Thought
+from oneletter.engines.engine import Chat, ModelInfo, Picture, Prompt, Reading, Thought, template_switches
 from oneletter.engines.vllm.replies import Completion, Detokenized, Tokenized, failure, is_busy, is_overflow, parse
 from oneletter.engines.vllm.tenure import Tenure
 from oneletter.errors import ContextOverflow, EngineError, EngineUnreachable, SetupError
@@ -60,8 +60,8 @@ class VllmModel:
             raise failure(response)
         self.info = replace(self.info, vision=response.status == 200)
 
-    async def render(self, system: str | None, user: str, *, thinking: bool) -> str | None:
-        response = await self._post("/tokenize", self._chat(Chat(system, (user,)), thinking=thinking))
+    async def render(self, system: str | None, user: str, *, thinking: bool, effort: str | None = None) -> str | None:
+        response = await self._post("/tokenize", self._chat(Chat(system, (user,)), thinking, effort))
         if response.status == 400:
             return None
         tokens = parse(Tokenized, response).tokens
@@ -113,7 +113,7 @@ class VllmModel:
     def _one_token(self) -> Body:
         return {"model": self.info.name, "max_tokens": 1, "temperature": 0, "return_tokens_as_token_ids": True}
 
-    def _chat(self, chat: Chat, *, thinking: bool = False) -> Body:
+    def _chat(self, chat: Chat, thinking: bool = False, effort: str | None = None) -> Body:
         content: object = chat.user[0]
         if any(isinstance(part, Picture) for part in chat.user):
             content = [_part(part) for part in chat.user]
@@ -121,7 +121,7 @@ class VllmModel:
         return {
             "model": self.info.name,
             "messages": [{"role": role, "content": said} for role, said in turns if said],
-            "chat_template_kwargs": {"enable_thinking": thinking, "thinking": thinking},
+            "chat_template_kwargs": template_switches(thinking, effort),
         }
 
     async def _complete(self, prompt: Prompt, body: Body, timeout_s: float | None = None) -> Completion:
