@@ -17,6 +17,7 @@ import httpx
 import uvicorn
 
 from oneletter.decide.connect import open_decider
+from oneletter.decide.keeper import Keeper
 from oneletter.server.app import create_app
 from oneletter.server.connection import BoundedProtocol
 from oneletter.settings import Settings
@@ -88,8 +89,9 @@ def running_shim(decider=None, **settings):
 
     @contextlib.asynccontextmanager
     async def open_app():
-        async with contextlib.nullcontext(decider) if decider else open_decider(settings) as opened:
-            yield create_app(settings, opened)
+        keeper = Keeper()
+        async with contextlib.nullcontext(decider) if decider else open_decider(settings, keeper) as opened:
+            yield create_app(settings, opened, keeper)
 
     return _on_thread(open_app, 0, lifespan="on", http=BoundedProtocol)
 

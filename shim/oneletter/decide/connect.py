@@ -11,18 +11,18 @@ from pydantic import SecretStr
 from oneletter.decide.backends import Backend, load_backends
 from oneletter.decide.decider import Decider
 from oneletter.decide.gates.own import OwnGates
+from oneletter.decide.keeper import Keeper
 from oneletter.decide.readout.readout import Readout
 from oneletter.decide.readout.truncating import Truncating
 from oneletter.decide.remote import Remote
 from oneletter.decide.router import Named, Router
-from oneletter.decide.worded import Worded
 from oneletter.engines.embedded.engine import EmbeddedEngine
 from oneletter.engines.vllm.engine import VllmEngine
 from oneletter.errors import OneletterError, ProfileMismatch, UsageError
 from oneletter.settings import Settings
 
 if TYPE_CHECKING:
-    from oneletter.decide.gates.profile import Profile
+    from oneletter.decide.gates.opening import ProfileFile
 
 DEFAULT_ENDPOINT = "http://127.0.0.1:8009"
 TIMEOUT_S = 600
@@ -43,19 +43,19 @@ Target = Server | Settings
 
 
 @asynccontextmanager
-async def open_decider(target: Target) -> AsyncIterator[Decider]:
+async def open_decider(target: Target, keeper: Keeper | None = None) -> AsyncIterator[Decider]:
     """A vLLM may still be loading when this yields. An embedded model has been downloaded and loaded."""
     decider: Decider
     profiled: list[str] = []
     if isinstance(target, Server):
         decider = await _remote(target)
     elif target.no_model:
-        decider = _alone(target)
+        decider = _alone(target, keeper)
     elif target.backends is None:
         profile = _load(target.profile)
-        decider = _gated(await _readout(target), profile, target)
+        decider = _gated(await _readout(target), profile, target, keeper)
     else:
-        decider, profiled = await _route(target, target.backends)
+        decider, profiled = await _route(target, target.backends, keeper)
     async with aclosing(decider):
         for name in profiled:
             try:
@@ -90,7 +90,7 @@ async def _remote(server: Server) -> Decider:
     if profile is None:
         return remote
     async with aclosing(remote):  # it reconnects when it is next asked
-        if "profile" in (await remote.describe(profile.model)).settings:
+        if "profile" in (await remote.describe(profile.profile.model)).settings:
             raise UsageError(f"{server.url} follows a profile of its own", "leave out --profile")
     return _gated(remote, profile)
 
@@ -103,34 +103,30 @@ async def _readout(settings: Settings) -> Decider:
 # Profiles and relays are imported where they are used: plain serving loads neither, and so no NumPy.
 
 
-def _load(path: Path | None) -> "Profile | None":
+def _load(path: Path | None, *, alone: bool = False) -> "ProfileFile | None":
     if path is None:
         return None
-    from oneletter.decide.gates.profile import load_profile
+    from oneletter.decide.gates.opening import ProfileFile
 
-    return load_profile(path)
-
-
-def _gated(decider: Decider, profile: "Profile | None", settings: Settings | None = None) -> Decider:
-    if profile is None:
-        return OwnGates(decider)
-    from oneletter.decide.gates.gated import Gated
-
-    return OwnGates(Gated(Worded(decider, profile.fingerprint), profile, settings))
+    return ProfileFile(path, alone=alone)
 
 
-def _alone(settings: Settings) -> Decider:
-    from oneletter.decide.gates.alone import NoModel
+def _gated(
+    decider: Decider, profile: "ProfileFile | None", settings: Settings | None = None, keeper: Keeper | None = None
+) -> Decider:
+    return OwnGates(profile.before(decider, settings, keeper) if profile else decider)
 
+
+def _alone(settings: Settings, keeper: Keeper | None) -> Decider:
     if settings.vllm or settings.backends:
         raise UsageError("--no-model excludes --vllm and --backends", "keep one")
-    profile = _load(settings.profile)
+    profile = _load(settings.profile, alone=True)
     if profile is None:
         raise UsageError("--no-model needs a --profile", "make one with `oneletter calibrate --steps encoder`")
-    return _gated(NoModel(profile), profile.model_copy(update={"temperatures": {}}), settings)
+    return OwnGates(profile.before(None, settings, keeper))
 
 
-async def _route(settings: Settings, path: Path) -> tuple[Router, list[str]]:
+async def _route(settings: Settings, path: Path, keeper: Keeper | None) -> tuple[Router, list[str]]:
     """The router, and the names of its models that have a profile. Each model has gates of its own."""
     backends = load_backends(path)
     if settings.vllm and settings.model in backends:
@@ -140,17 +136,16 @@ async def _route(settings: Settings, path: Path) -> tuple[Router, list[str]]:
     default = None if settings.vllm else settings.model or next(iter(backends))
     profiles = {name: _load(backend.profile) for name, backend in backends.items() if backend.profile}
     given = _load(settings.profile)
-    if given and (owner := given.model if given.model in backends else default):
+    if given and (owner := given.profile.model if given.profile.model in backends else default):
         if owner in profiles:
             raise UsageError(f"{owner} has a profile in {path} and another from --profile", "keep one")
         profiles[owner], given = given, None
     named = {
-        name: _gated(Named(name, _open(each, settings)), profiles.get(name), settings)
+        name: _gated(Named(name, _open(each, settings)), profiles.get(name), settings, keeper)
         for name, each in backends.items()
     }
-    return Router(named[default] if default else _gated(await _readout(settings), given, settings), named), list(
-        profiles
-    )
+    first = named[default] if default else _gated(await _readout(settings), given, settings, keeper)
+    return Router(first, named), list(profiles)
 
 
 def _open(backend: Backend, settings: Settings) -> Decider:

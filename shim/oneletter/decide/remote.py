@@ -16,6 +16,7 @@ from oneletter.errors import (
     TooLarge,
 )
 from oneletter.http import Http, Response
+from oneletter.wire.alarms import Alarm, Cleared, Clearing
 from oneletter.wire.reply import Card, Inspection, Reply
 from oneletter.wire.request import Request
 
@@ -67,6 +68,9 @@ class Remote:
 
     async def describe(self, model: str | None = None) -> Card:
         return self._parse(Card, await self._http.get(f"/health?{urlencode({'model': model})}" if model else "/health"))
+
+    async def clear_alarms(self, clearing: Clearing) -> list[Alarm]:
+        return self._parse(Cleared, await self._http.post("/alarms/clear", clearing)).cleared
 
     async def aclose(self) -> None:
         await self._http.aclose()

@@ -9,6 +9,7 @@ from starlette.routing import Match, Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from oneletter.decide.decider import Decider
+from oneletter.decide.keeper import Keeper
 from oneletter.server import openapi, playground, routes
 from oneletter.server.capacity import Capacity
 from oneletter.server.dialects import routes as dialects
@@ -37,16 +38,17 @@ async def _no_route(call: Call) -> Response:
     return json_response({"detail": {"error_type": "not_found_error", "message": message}}, 404)
 
 
-def create_app(settings: Settings, decider: Decider) -> ASGIApp:
+def create_app(settings: Settings, decider: Decider, keeper: Keeper) -> ASGIApp:
     @asynccontextmanager
     async def lifespan(_: object) -> AsyncIterator[dict[str, Service]]:
         decisions = DecisionLog(settings.record) if settings.record else None
         health, capacity = Health(decider, decisions), Capacity(settings)
-        watch = asyncio.create_task(health.watch())
+        watches = [asyncio.create_task(watch) for watch in (health.watch(), keeper.keep())]
         try:
-            yield {"service": Service(settings, decider, Metrics(), health, capacity, decisions)}
+            yield {"service": Service(settings, decider, Metrics(), health, capacity, decisions, keeper)}
         finally:
-            watch.cancel()
+            for watch in watches:
+                watch.cancel()
             await health.aclose()
             capacity.close()
 

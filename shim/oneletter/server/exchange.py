@@ -17,6 +17,7 @@ from starlette.types import Receive, Scope, Send
 from oneletter.budget import Share
 from oneletter.decide.admission import Timing, timing
 from oneletter.decide.decider import Decider
+from oneletter.decide.keeper import Keeper
 from oneletter.errors import ContextOverflow, InvalidRequest, OneletterError
 from oneletter.server.capacity import Capacity, out_of_room
 from oneletter.server.guard import check_caller
@@ -42,6 +43,7 @@ class Service:
     health: Health
     capacity: Capacity
     decisions: DecisionLog | None
+    keeper: Keeper
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,30 @@
 import os
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest, multiprocess
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 
 from oneletter.decide.admission import Timing
+from oneletter.wire.alarms import Alarm
 from oneletter.wire.reply import Reply
 
 SHARED_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 _SECONDS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 _MASS = (0.1, 0.5, 0.8, 0.9, 0.95, 0.99)
+
+
+class _Alarms(Collector):
+    """As they stand now. Every worker knows them all, so there is nothing to add up."""
+
+    def __init__(self, alarms: list[Alarm]) -> None:
+        self._alarms = alarms
+
+    def collect(self) -> list[GaugeMetricFamily]:
+        text = "1 for each certificate whose traffic has drifted."
+        gauge = GaugeMetricFamily("oneletter_alarm", text, labels=["question", "cause", "suspended"])
+        for labels in {(each.question, each.cause, str(each.suspended).lower()) for each in self._alarms}:
+            gauge.add_metric(labels, 1)
+        return [gauge]
 
 
 class Metrics:
@@ -38,12 +55,12 @@ class Metrics:
             if answer.x_label_mass is not None:
                 self._mass.observe(answer.x_label_mass)
 
-    def render(self) -> bytes:
-        if SHARED_FOLDER_VARIABLE not in os.environ:
-            return generate_latest(self._registry)
-        every_worker = CollectorRegistry()
-        multiprocess.MultiProcessCollector(every_worker)  # type: ignore[no-untyped-call]
-        return generate_latest(every_worker)
+    def render(self, alarms: list[Alarm]) -> bytes:
+        registry = self._registry
+        if SHARED_FOLDER_VARIABLE in os.environ:
+            registry = CollectorRegistry()
+            multiprocess.MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
+        return generate_latest(registry) + generate_latest(_Alarms(alarms))
 
     def _counter(self, name: str, text: str, *labels: str) -> Counter:
         return Counter(name, text, labels, namespace="oneletter", registry=self._registry)

@@ -17,6 +17,7 @@ from oneletter.server.dialects.openai import Decision, DecisionRequest, OpenAIFa
 from oneletter.server.dialects.score import ScoreReply, ScoreRequest
 from oneletter.server.exchange import Call, Endpoint, json_response, typesafe_error
 from oneletter.server.routes import Listing
+from oneletter.wire.alarms import Cleared, Clearing
 from oneletter.wire.reply import Card, Inspection, Reply
 from oneletter.wire.request import Request
 
@@ -79,6 +80,7 @@ _OPERATIONS = {
     ),
     "/v1/models": _Operation("List the names that `model` may take", Listing),
     "/health": _Operation("Say whether a model can answer, with its limits and fingerprint", Card),
+    "/alarms/clear": _Operation("End the alarms on certificates", Cleared, Clearing, {}),
     "/metrics": _Operation("Report counters in Prometheus's format", "text/plain"),
     "/openapi.json": _Operation("Describe this API", "application/json"),
     "/": _Operation("The playground", "text/html"),

@@ -10,8 +10,9 @@ from starlette.routing import Route
 from oneletter.errors import OneletterError
 from oneletter.server.exchange import Call, Endpoint, json_response
 from oneletter.server.health import report_bug
+from oneletter.wire.alarms import Cleared, Clearing
 from oneletter.wire.reply import Card
-from oneletter.wire.request import parse_request
+from oneletter.wire.request import parse_request, validate
 
 ALIASES = ("jev-latest", "jev-preview")
 _UNKNOWN_DATE = "1970-01-01"  # the SDKs require a date, and a model's folder does not state one
@@ -68,7 +69,12 @@ async def health(call: Call) -> Response:
 
 
 async def metrics(call: Call) -> Response:
-    return Response(call.service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+    return Response(call.service.metrics.render(call.service.keeper.alarms), media_type=CONTENT_TYPE_LATEST)
+
+
+async def clear_alarms(call: Call) -> Response:
+    asked = validate(Clearing.model_validate, call.body)
+    return json_response(Cleared(cleared=call.service.keeper.clear(asked.audited, asked.profile)))
 
 
 ROUTES = [
@@ -76,5 +82,6 @@ ROUTES = [
     Route("/inspect", Endpoint(inspect, takes_body=True), methods=["POST"]),
     Route("/v1/models", Endpoint(models), methods=["GET"]),
     Route("/health", Endpoint(health, public=True), methods=["GET"]),
+    Route("/alarms/clear", Endpoint(clear_alarms, takes_body=True), methods=["POST"]),
     Route("/metrics", Endpoint(metrics, public=True), methods=["GET"]),
 ]

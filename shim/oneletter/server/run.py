@@ -22,6 +22,7 @@ from multiprocessing.context import SpawnProcess
 import uvicorn
 
 from oneletter.decide.connect import open_decider
+from oneletter.decide.keeper import Keeper
 from oneletter.errors import OneletterError, ProfileMismatch, SetupError, UsageError
 from oneletter.server.app import create_app
 from oneletter.server.connection import KEEP_ALIVE_S, BoundedProtocol
@@ -95,14 +96,15 @@ def _loop_factory() -> Callable[[], asyncio.AbstractEventLoop] | None:
 
 
 async def _serve(settings: Settings, listener: socket.socket, announce: bool) -> None:
-    async with open_decider(settings) as decider:
+    keeper = Keeper()
+    async with open_decider(settings, keeper) as decider:
         if settings.profile or not (settings.vllm or settings.backends):
             try:
                 await decider.describe()
             except OneletterError as error:  # a remote engine may yet come up or be mended; these two will not
                 if isinstance(error, ProfileMismatch) or not (settings.vllm or settings.backends):
                     raise
-        app = create_app(settings, decider)
+        app = create_app(settings, decider, keeper)
         config = uvicorn.Config(
             app,
             http=BoundedProtocol,

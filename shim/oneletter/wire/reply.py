@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from oneletter.wire.alarms import Alarm
 from oneletter.wire.request import Probability, Text
 
 Gate = Literal["act", "confirm", "escalate"]
@@ -53,6 +54,7 @@ class Extras(_Sent):
     x_gate: Gate | None = None
     x_certified: bool | None = None
     x_bound: Bound | None = None
+    x_suspended: bool | None = Field(default=None, description="Set where an alarm turned `act` into `confirm`.")
     x_agreement: Agreement | None = Field(default=None, description="Set where the encoder stood in for the model.")
     x_unfamiliar: bool | None = Field(default=None, description="Set where the state is unlike the encoder's rows.")
 
@@ -164,6 +166,8 @@ class Card(_Sent):
         default={}, description="What else a profile is bound to: top-k reads, or a relay's checkpoint and window."
     )
     wordings: dict[str, str] = Field(default={}, description="The fingerprint under each `x_options.wording`.")
+    alarms: list[Alarm] | None = Field(default=None, description="Certificates whose traffic has drifted.")
+    profile_problem: str | None = Field(default=None, description="Why a replaced profile was not taken up.")
     other_models: list[str] = Field(default=[], description="Further names that this server routes by.")
 
 

@@ -21,6 +21,11 @@ class OwnGates(Wrapping):
         reply = await self._inner.decide(request.with_options(gates=None))  # so that a relay never has to know them
         answers = {}
         for name, answer in reply.answers.items():
-            marks = {"x_gate": gate(answer, gates.act, gates.confirm), "x_certified": False, "x_bound": None}
+            marks = {
+                "x_gate": gate(answer, gates.act, gates.confirm),
+                "x_certified": False,
+                "x_bound": None,
+                "x_suspended": None,
+            }
             answers[name] = answer.model_copy(update=marks)
         return reply.model_copy(update={"answers": answers})

@@ -12,6 +12,7 @@ from oneletter.decide.gates.encoder import EncoderPin
 from oneletter.decide.gates.ladder import LADDER, ReadStage, Stage
 from oneletter.errors import InvalidRequest, UsageError
 from oneletter.files import check_version, digest, read_text, replacing
+from oneletter.wire.alarms import Usual
 from oneletter.wire.reply import Agreement, Bound, Traits
 from oneletter.wire.request import Probability, Question, validate
 
@@ -39,6 +40,8 @@ class Certificate(_ProfilePart):
     bound: Bound
     acted: int = Field(description="How many of the bound's rows reached `act`.")
     wrong: int = Field(description="How many of those were wrong.")
+    usual: Usual | None = Field(default=None, description="How those rows looked, for the server's alarm.")
+    suspends: bool = Field(default=False, description="Whether an alarm turns `act` into `confirm`.")
 
 
 class Match(_ProfilePart):
