@@ -9,7 +9,8 @@ import pytest
 from playwright.sync_api import expect
 
 from oneletter.decide.gates.correction import Correction
-from oneletter.decide.gates.profile import Calibrated, Certificate, Profile, Stage, question_digest, save_profile
+from oneletter.decide.gates.ladder import ReadStage
+from oneletter.decide.gates.profile import Calibrated, Certificate, Profile, question_digest, save_profile
 from oneletter.wire.reply import Bound
 from oneletter.wire.request import Noul, Options, read_questions
 from tests.clients.kit import output
@@ -83,7 +84,7 @@ def test_a_request_of_all_three_types_is_made_by_keyboard_alone(page, shim_url):
     keys = page.keyboard
 
     def reach(target, key="Tab"):
-        for _ in range(40):
+        for _ in range(60):
             if target.evaluate("node => node === document.activeElement"):
                 return
             keys.press(key)
@@ -107,18 +108,20 @@ def test_a_request_of_all_three_types_is_made_by_keyboard_alone(page, shim_url):
     press("Add a question: Score", "Shift+Tab")
     reach(field(page, "Meaning of level 0"))
     keys.insert_text("small")
-    press("Remove level 1")
-    expect(field(page, "Meaning of level 0")).to_be_focused()
+    press("+ Add level")
+    keys.insert_text("large")
+    press("Remove level 1", "Shift+Tab")
+    expect(field(page, "Meaning of level 1")).to_be_focused()
     sent = decide(page, lambda: keys.press("Control+Enter")).request.post_data_json
     assert (sent["state"], sent["questions"]) == (
         "red parcel",
         {
             "question_1": {"type": "noul", "instructions": "A parcel?"},
             "question_2": {"type": "choice", "criteria": {"blue": None, "red": None}},
-            "question_3": {"type": "score", "criteria": ["small"]},
+            "question_3": {"type": "score", "criteria": ["small", "large"]},
         },
     )
-    expect(page.locator(".verdict")).to_have_text(["Yes", "red", "0.00 of 0"])
+    expect(page.locator(".verdict")).to_have_text(["Yes", "red", re.compile("small|large")])
     reach(page.get_by_role("tab", name="Prompt"))
     keys.press("ArrowRight")
     expect(page.locator("#code")).to_contain_text("curl ")
@@ -297,7 +300,7 @@ def test_a_profiles_gate_is_shown_with_its_bound(page, shim, fake_url, tmp_path)
         outcomes=("yes", "no"),
         confirm=0.5,
         certificate=Certificate(act=0.7, bound=Bound(max_error=0.05, confidence=0.95, rows=300), acted=200, wrong=2),
-        stages=[Stage(step="read", options=Options(raw=True), correction=Correction(), stop=0)],
+        stages=[ReadStage(step="read", options=Options(raw=True), correction=Correction(), stop=0)],
     )
     fingerprint = shim.get("/health").json()["fingerprint"]
     save_profile(Profile(model="fake-model", fingerprint=fingerprint, questions=[urgent]), tmp_path / "profile.json")

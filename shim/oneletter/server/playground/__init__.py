@@ -6,6 +6,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from oneletter.server.exchange import Call, Endpoint
+from oneletter.server.playground.loading import load_questions
 
 _FOLDER = Path(__file__).parent
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -30,8 +31,10 @@ def _route(path: str, file: Path) -> Route:
     return Route(path, Endpoint(serve, public=True), methods=["GET"], include_in_schema=False)
 
 
+_FILES = [file for file in sorted(_FOLDER.iterdir()) if file.suffix in _MEDIA_TYPES]
 ROUTES = [
-    _route("/" if file.name == "index.html" else f"/playground/{file.name}", file)
-    for file in sorted(_FOLDER.iterdir())
-    if file.suffix in _MEDIA_TYPES
+    *(_route("/" if file.name == "index.html" else f"/playground/{file.name}", file) for file in _FILES),
+    Route(
+        "/playground/questions", Endpoint(load_questions, takes_body=True), methods=["POST"], include_in_schema=False
+    ),
 ]

@@ -9,6 +9,9 @@ const GATES = {
   escalate: "Too unsure: hand it to a person",
 };
 const LOW_LABEL_MASS = 0.5;
+const TIED_WITHIN = 0.001; // what the percentages cannot tell apart
+const LONG_LIST = 10;
+const TOP_FEW = 5;
 
 /** Rounding must not turn a doubt into certainty. */
 function percent(probability) {
@@ -49,31 +52,63 @@ function notes(answer) {
     : "not certified";
   return [
     gate ? `${GATES[gate]} (${proof}).` : "No gate: the server has no profile for this question.",
-    answer.x_none !== undefined && `None of these: ${percent(answer.x_none)}.`,
+    answer.x_none !== undefined && "The API gives “none of these” apart, as x_none, and scales the rest to 100%.",
     answer.x_orders > 1 && `Read in ${answer.x_orders} orders.`,
     answer.x_reason && (answer.x_reason === "deadline" ? "Reasoning ran out of time." : "Answered after reasoning."),
     mass < LOW_LABEL_MASS && `The model gave the option letters only ${percent(mass)} in all, so trust this less.`,
   ].filter(Boolean).join(" ");
 }
 
+function withNone(all, none) {
+  if (none === undefined) return all;
+  return [...all.map((each) => ({ ...each, p: each.p * (1 - none) })), { name: "None of these", p: none }];
+}
+
+function headline(winners) {
+  if (winners.length === 1) return winners[0].name;
+  return winners.length > 3 ? `A tie between ${winners.length}` : `A tie: ${winners.map(({ name }) => name).join(" = ")}`;
+}
+
+/** A long list has its likeliest few first, and the rest folded away. */
+function bars(ranked, all, draw) {
+  if (all.length <= LONG_LIST) return [el("ul", {}, ...all.map(draw))];
+  const rest = ranked.slice(TOP_FEW);
+  const summary = el("summary", {}, `${rest.length} more, ${percent(rest.reduce((sum, { p }) => sum + p, 0))} in all`);
+  return [el("ul", {}, ...ranked.slice(0, TOP_FEW).map(draw)), el("details", {}, summary, el("ul", {}, ...rest.map(draw)))];
+}
+
 function card(question, answer, labels) {
-  const all = outcomes(question, answer);
-  const likeliest = all.reduce((best, each) => (each.p > best.p ? each : best));
-  const top = all.find(({ key }) => key === answer.choice) ?? likeliest;
-  const verdict = answer.type === "score" ? `${answer.score.toFixed(2)} of ${all.length - 1}` : top.name;
+  const own = outcomes(question, answer);
+  const all = withNone(own, answer.x_none);
+  const ranked = all.toSorted((a, b) => b.p - a.p);
+  const winners = ranked.filter(({ p }) => ranked[0].p - p < TIED_WITHIN);
+  const average = answer.type === "score" && `The score is an average of the levels: ${answer.score.toFixed(2)}, from 0 to ${own.length - 1}.`;
   return el(
     "article",
     { className: "answer", ariaLabel: question.id.trim() },
     el(
+      "div",
+      { className: "asked" },
+      el("h3", { className: "mono" }, question.id.trim()),
+      el("p", { className: "wording", dir: "auto" }, question.instructions),
+    ),
+    el(
       "header",
       {},
-      el("h3", { className: "mono" }, question.id.trim()),
-      el("strong", { className: "verdict", dir: "auto" }, verdict),
+      el("strong", { className: "verdict", dir: "auto" }, headline(winners)),
       answer.x_gate && el("span", { className: `gate ${answer.x_gate}` }, answer.x_gate),
     ),
-    el("ul", {}, ...all.map((each) => bar(each, labels?.[each.key], each === top))),
+    average && el("p", { className: "average" }, average),
+    ...bars(ranked, all, (each) => bar(each, each.key && labels?.[each.key], winners.includes(each))),
     el("p", { className: "note" }, notes(answer)),
   );
+}
+
+/** The Decide button may lie far below the answers, or far above them. */
+export function bringIntoView() {
+  const { top } = byId("results").getBoundingClientRect();
+  const { bottom } = byId("answers").querySelector("ul").getBoundingClientRect();
+  if (top < 0 || bottom > innerHeight) byId("results").scrollIntoView({ block: "start" });
 }
 
 /** `result` has the questions as they were asked, the reply, its inspection if there is one, and the time taken. */

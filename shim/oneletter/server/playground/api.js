@@ -8,6 +8,7 @@ export class ApiError extends Error {
 }
 
 const LEADS = {
+  400: "That cannot be used",
   403: "The server refused",
   413: "That is too much text",
   429: "The server is busy",

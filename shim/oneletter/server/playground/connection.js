@@ -9,28 +9,37 @@ export class Connection {
   #changed;
   #card;
   #retry;
+  /** Whether the server has a key, be it given yet or not. */
+  keyed = false;
 
   /** `changed` is called when a request might now get another reply. */
   constructor(api, changed) {
     this.#api = api;
     this.#changed = changed;
+    addEventListener("focus", () => this.checkHealth());
     byId("unlock").onsubmit = (event) => {
       event.preventDefault();
       this.#unlock();
     };
   }
 
+  get limits() {
+    return this.#card?.limits;
+  }
+
   /** Show how the server is, and go on asking until it is ready. Says whether it wants a key. */
   async check() {
-    const [locked] = await Promise.all([this.#api.isLocked(), this.#checkHealth()]);
+    const [locked] = await Promise.all([this.#api.isLocked(), this.checkHealth()]);
     if (locked && byId("unlock").hidden) {
       byId("unlock").hidden = false;
       byId("key").focus();
+      this.keyed = true;
+      this.#changed();
     }
     return locked;
   }
 
-  async #checkHealth() {
+  async checkHealth() {
     const card = await this.#api.call("health").catch((error) => say(byId("outage"), error.message));
     const recovered = card && !byId("server").classList.contains("ready");
     byId("server").className = `server ${card ? "ready" : "down"}`;

@@ -14,13 +14,24 @@ export class DraftError extends Error {
 
 export const newRow = (name = "", text = "") => ({ name, text });
 
+const MARKS = { choice: /^([-*•]|\d+[.)])\s+/, score: /^[-*•]\s+/ }; // a level's number is part of its meaning
+
+/** A pasted list as rows. An option's description may follow a tab, as from a spreadsheet, or a colon on every line. */
+export function rowsOf(text, type) {
+  let lines = text.split(/[\r\n]+/).map((line) => line.trim()).filter(Boolean);
+  if (lines.every((line) => MARKS[type].test(line))) lines = lines.map((line) => line.replace(MARKS[type], ""));
+  if (type === "score") return lines.map((line) => newRow("", line));
+  const divider = lines.every((line) => line.includes(": ")) && !text.includes("\t") ? ": " : "\t";
+  return lines.map((line) => line.split(divider)).map(([name, ...rest]) => newRow(name.trim(), rest.join(divider).trim()));
+}
+
 /** It has rows for every type, so that trying another type loses nothing. */
 export function newQuestion(id, type, instructions = "", rows = []) {
   const all = { choice: [newRow(), newRow()], noul: [newRow("true"), newRow("false")], score: [newRow(), newRow()] };
   return { id, type, instructions, rows: rows.length ? { ...all, [type]: rows } : all };
 }
 
-const filled = (text) => text.trim() !== "";
+export const filled = (text) => text.trim() !== "";
 
 function checkNames(owners, key, what) {
   const seen = new Set();
@@ -32,30 +43,42 @@ function checkNames(owners, key, what) {
   }
 }
 
+function checkCount(owners, most, subject, nouns, key) {
+  if (!(owners.length > most)) return;
+  const [has, takes, over] = [owners.length, most, owners.length - most].map((number) => number.toLocaleString("en"));
+  throw new DraftError(`${subject} ${has} ${nouns}, and this server takes ${takes}. Remove ${over}.`, owners[most], key);
+}
+
+const needsSecond = (message, rows, key) => new DraftError(message, rows.find((row) => !filled(row[key])) ?? rows[0], key);
+
 const CRITERIA = {
   noul(rows) {
     const sides = rows.filter((row) => filled(row.text));
     return sides.length ? object(sides.map((row) => [row.name, quote(row.text)])) : null;
   },
-  choice(rows, id) {
+  choice(rows, id, limits) {
     const options = rows.filter((row) => filled(row.name + row.text));
     if (!options.length) throw new DraftError(`Give “${id}” some options to choose from.`, rows[0], "name");
+    if (options.length === 1) throw needsSecond(`Give “${id}” a second option: with one, it wins whatever the state says.`, rows, "name");
+    checkCount(options, limits.options, `“${id}” has`, "options", "name");
     checkNames(options, "name", `option of “${id}”`);
     return object(options.map((row) => [row.name.trim(), quote(filled(row.text) ? row.text : null)]));
   },
-  score(rows, id) {
+  score(rows, id, limits) {
     // Leaving out an empty level in the middle would renumber those after it.
     const levels = rows.slice(0, Math.max(0, rows.findLastIndex((row) => filled(row.text))) + 1);
     const gap = levels.findIndex((row) => !filled(row.text));
     if (gap >= 0) throw new DraftError(`Describe level ${gap} of “${id}”.`, rows[gap], "text");
+    if (levels.length === 1) throw needsSecond(`Give “${id}” a second level: a scale needs two ends.`, rows, "text");
+    checkCount(levels, limits.levels, `“${id}” has`, "levels", "text");
     return quote(levels.map((row) => row.text));
   },
 };
 
-function questionJson(question) {
+function questionJson(question, limits) {
   const { type, instructions } = question;
   const id = question.id.trim();
-  const criteria = CRITERIA[type](question.rows[type], id);
+  const criteria = CRITERIA[type](question.rows[type], id, limits);
   if (!criteria && !filled(instructions)) throw new DraftError(`Write what “${id}” asks.`, question, "instructions");
   const members = [
     ["type", quote(type)],
@@ -65,10 +88,11 @@ function questionJson(question) {
   return [id, object(members.filter(([, json]) => json))];
 }
 
-export function questionsJson({ questions }) {
+export function questionsJson({ questions }, limits = {}) {
   if (!questions.length) throw new DraftError("Add a question.");
+  checkCount(questions, limits.questions, "There are", "questions", "id");
   checkNames(questions, "id", "question");
-  return object(questions.map(questionJson));
+  return object(questions.map((each) => questionJson(each, limits)));
 }
 
 function stateJson(draft) {
@@ -79,12 +103,15 @@ function stateJson(draft) {
   } catch (error) {
     throw new DraftError(`The state is not valid JSON. Mend it, or send it as text. (${error.message})`, draft, "state");
   }
+  if (!'{["'.includes(draft.state.trim()[0])) {
+    throw new DraftError("A state in JSON is an object, an array or a quoted string. Send this one as text.", draft, "state");
+  }
   return draft.state;
 }
 
 /** The body of POST /v1/systemone. */
-export function requestJson(draft, { model, options }) {
-  const members = [["state", stateJson(draft)], ["questions", questionsJson(draft)]];
+export function requestJson(draft, { model, options, limits }) {
+  const members = [["state", stateJson(draft)], ["questions", questionsJson(draft, limits)]];
   const { act, confirm } = options.gates ?? {};
   if (options.gates && !(confirm >= 0 && confirm <= act && act <= 1)) {
     throw new DraftError("The gates must be from 0 to 100%, and “confirm” must not be above “act”.");

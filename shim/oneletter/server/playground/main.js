@@ -1,28 +1,31 @@
-import { showAnswers } from "./answers.js";
+import { bringIntoView, showAnswers } from "./answers.js";
 import { Api, ApiError } from "./api.js";
 import { Connection } from "./connection.js";
 import { byId, el, say } from "./dom.js";
 import { DraftError, requestJson } from "./draft.js";
 import { Editor } from "./editor.js";
 import { EXAMPLES } from "./examples.js";
+import { loadQuestions } from "./loading.js";
 import { Source } from "./source.js";
 
 // Each example keeps its edits and its last result, so that looking at another loses nothing.
 let draft = EXAMPLES[0];
 let deciding = null;
 const results = new Map();
+const drafts = new Map(); // each one's button, and what it held when it came
 
 const api = new Api();
 const editor = new Editor(changed);
-const source = new Source(api, () => ({ draft, body }));
 const connection = new Connection(api, changed);
+const source = new Source(api, connection, () => ({ draft, body }));
 
 function body() {
   const steps = ["reread", "reason", "none_of_these"].filter((name) => byId(name).checked);
   const options = Object.fromEntries(steps.map((name) => [name, true]));
   const share = (id) => Number((byId(id).valueAsNumber / 100).toPrecision(12));
   if (byId("own-gates").checked) options.gates = { act: share("act"), confirm: share("confirm") };
-  return requestJson(draft, { model: byId("model").value, options });
+  const model = byId("model").value;
+  return requestJson(draft, { model, options, limits: model ? undefined : connection.limits });
 }
 
 function markIfStale() {
@@ -47,10 +50,28 @@ function changed() {
 function open(example) {
   deciding?.abort();
   draft = example;
-  EXAMPLES.forEach((each, index) => (byId("examples").children[index].ariaPressed = String(each === draft)));
+  for (const [each, { button }] of drafts) button.ariaPressed = String(each === draft);
+  say(byId("load-notes"), draft.notes);
   editor.show(draft);
   showAnswers(results.get(draft));
   changed();
+}
+
+function offer(each) {
+  const button = el("button", { type: "button", onclick: () => open(each) }, each.title);
+  byId("examples").append(button);
+  drafts.set(each, { button, untouched: JSON.stringify(each) });
+}
+
+/** The file's questions open beside the examples, with the state so far, and so replace nothing. */
+async function load(file) {
+  try {
+    const loaded = { title: file.name, state: draft.state, isJson: draft.isJson, ...(await loadQuestions(api, file)) };
+    offer(loaded);
+    open(loaded);
+  } catch (error) {
+    report(error);
+  }
 }
 
 function setDeciding(controller) {
@@ -91,7 +112,7 @@ async function decide() {
     results.set(draft, await ask(controller.signal));
     showAnswers(results.get(draft));
     markIfStale();
-    byId("results").scrollIntoView({ block: "nearest" });
+    bringIntoView();
   } catch (error) {
     if (!controller.signal.aborted) report(error);
   } finally {
@@ -99,7 +120,16 @@ async function decide() {
   }
 }
 
-byId("examples").append(...EXAMPLES.map((each) => el("button", { type: "button", onclick: () => open(each) }, each.title)));
+EXAMPLES.forEach(offer);
+byId("load").onclick = () => byId("file").click();
+byId("file").onchange = ({ target }) => {
+  if (target.files.length) load(target.files[0]);
+  target.value = ""; // or the same file, once mended, could not be chosen again
+};
+// The page stores nothing, since a state may be private. So it asks before an edit is lost.
+addEventListener("beforeunload", (event) => {
+  if ([...drafts].some(([each, { untouched }]) => JSON.stringify(each) !== untouched)) event.preventDefault();
+});
 byId("request").oninput = changed;
 byId("request").onsubmit = (event) => {
   event.preventDefault();

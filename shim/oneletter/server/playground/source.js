@@ -12,6 +12,7 @@ const TYPING_PAUSE_MS = 350;
 
 export class Source {
   #api;
+  #connection;
   #current;
   #tab;
   #inspection = null;
@@ -19,8 +20,9 @@ export class Source {
   #inspecting = new AbortController();
 
   /** `current` gives the draft, and a function for its request. */
-  constructor(api, current) {
+  constructor(api, connection, current) {
     this.#api = api;
+    this.#connection = connection;
     this.#current = current;
     const tabs = [PROMPT, ...Object.keys(CODE), FILE].map((name, index) =>
       el("button", { type: "button", role: "tab", id: `tab-${index}`, onclick: () => this.#select(tabs[index]) }, name),
@@ -52,6 +54,7 @@ export class Source {
   async #inspect(signal) {
     const { draft, body } = this.#current();
     let inspection = null;
+    this.#connection.checkHealth(); // the engine may have stopped while the user typed
     try {
       inspection = await this.#api.call("inspect", { body: body(), signal });
     } catch (error) {
@@ -81,7 +84,7 @@ export class Source {
   #text() {
     const { draft, body } = this.#current();
     if (this.#tab === FILE) return pretty(questionsJson(draft));
-    if (this.#tab !== PROMPT) return CODE[this.#tab](this.#api.url("v1/systemone"), body(), Boolean(this.#api.key));
+    if (this.#tab !== PROMPT) return CODE[this.#tab](this.#api.url("v1/systemone"), body(), this.#connection.keyed);
     if (!this.#inspection) throw new DraftError(this.#whyNoPrompt);
     const { prompt } = this.#inspection.questions[byId("prompt-of").value];
     if (!prompt) throw new DraftError("The server does not show this prompt.");
