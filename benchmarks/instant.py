@@ -1,6 +1,8 @@
 """The tests' fake vLLM, cut down to answer at once. It puts its weight on the option numbered like the state's ticket.
 
 python -m benchmarks.instant PORT
+
+POST /swap changes its weights under the same name, to ones that pick five options further on, and back.
 """
 
 import re
@@ -26,13 +28,19 @@ class Instant(FakeVllm):
         for character in string.printable:
             self.encode(character)
 
+    async def _route(self, path: str, body: Body, headers: Body, receive: object) -> tuple[int, object]:
+        if path == "/swap":
+            self.root = None if self.root else "other-weights"
+            return 200, {}
+        return await super()._route(path, body, headers, receive)
+
     def _read(self, tokens: list[int], wanted: list[int], top: int, body: Body) -> Body:
         ticket = re.search(r"Ticket (\d+)", self.decode(tokens[:64]))
-        favourite = self.ids[CANDIDATES[int(ticket[1]) % 10]] if ticket else None
+        favourite = self.ids[CANDIDATES[(int(ticket[1]) + 5 * bool(self.root)) % 10]] if ticket else None
         logprobs = {f"token_id:{token}": -0.5 if token == favourite else -9.0 for token in wanted}
         return {"text": "A", "finish_reason": "length", "logprobs": {"top_logprobs": [logprobs]}}
 
 
 if __name__ == "__main__":
-    engine = Instant(context=131072, cache_step=None, calls=deque(maxlen=0))
+    engine = Instant(context=131072, vision=True, cache_step=None, calls=deque(maxlen=0))
     uvicorn.run(engine, port=int(sys.argv[1]), log_level="warning", lifespan="off")

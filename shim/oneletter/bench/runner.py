@@ -88,7 +88,7 @@ def _manifest(plan: BenchPlan, url: str, model: str, card: Card | None) -> Manif
         endpoint=url,
         requested_model=model,
         fingerprint=card.fingerprint if card else None,
-        server=card.model_dump(mode="json") if card else None,
+        server=card.model_dump(mode="json", exclude={"traits"} - card.model_fields_set) if card else None,
         request_options=plan.options,
         max_tokens=None if plan.method == "readout" else plan.max_tokens,
         concurrency=plan.concurrency,

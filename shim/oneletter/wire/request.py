@@ -79,7 +79,7 @@ class _Open(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
-class _Closed(BaseModel):
+class Closed(BaseModel):
     """A part where an unknown field is a typing mistake that would silently change the answer."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True)
@@ -87,13 +87,14 @@ class _Closed(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _enough_to_refuse(cls, data: object) -> object:
-        """More keys than there are fields are sure to be refused, and a complaint about each would take far more."""
-        if isinstance(data, dict) and len(data) > (most := len(cls.model_fields) + _MAX_PROBLEMS):
-            return dict(islice(data.items(), most))
-        return data
+        """A complaint about each of many unknown keys would take far more memory than they do."""
+        if not isinstance(data, dict) or len(data) <= _MAX_PROBLEMS + len(cls.model_fields):
+            return data
+        unknown = (key for key in data if key not in cls.model_fields)
+        return {key: data[key] for key in (*cls.model_fields, *islice(unknown, _MAX_PROBLEMS)) if key in data}
 
 
-class Sides(_Closed):
+class Sides(Closed):
     true: Text | None = None
     false: Text | None = None
 
@@ -155,14 +156,14 @@ Questions = Annotated[
 ]
 
 
-class Reason(_Closed):
+class Reason(Closed):
     """Think before answering. What is left out comes from the server's settings."""
 
     max_tokens: int | None = Field(default=None, ge=1, le=32768)
     deadline_s: float | None = Field(default=None, gt=0, le=3600)
 
 
-class Gates(_Closed):
+class Gates(Closed):
     """The caller's own thresholds on the top probability. They are never certified."""
 
     act: Probability
@@ -175,7 +176,7 @@ class Gates(_Closed):
         return self
 
 
-class Options(_Closed):
+class Options(Closed):
     """Our additions to a request. What is left out comes from the server's profile or settings."""
 
     layout: Layout | None = None

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-from oneletter.server.dialects.translating import CLOSED, Loc, extras_of, json_type, one_of, origin_of
+from oneletter.server.dialects.translating import Loc, extras_of, json_type, one_of, origin_of
 from oneletter.wire.reply import Extras, NoulAnswer, Reply, Traits, Usage
-from oneletter.wire.request import Noul, Options, Probability, Request
+from oneletter.wire.request import Closed, Noul, Options, Probability, Request
 
 MAX_ANSWER_CHARACTERS = 100_000
 MAX_EVIDENCE_CHARACTERS = 1_000_000
@@ -38,9 +38,7 @@ else:
     )
 
 
-class EvaluateRequest(BaseModel):
-    model_config = CLOSED
-
+class EvaluateRequest(Closed):
     answer: str = Field(max_length=MAX_ANSWER_CHARACTERS, description="The answer to grade.")
     evidence: Evidence = Field(description="Sources by id. Those of an array, or one text, are numbered from 1.")
     question: str | None = Field(default=None, description="What the answer's author was asked.")

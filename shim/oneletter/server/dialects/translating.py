@@ -5,14 +5,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Annotated, Any, Union
 
-from pydantic import ConfigDict, Discriminator, Tag
+from pydantic import Discriminator, Tag
 
 from oneletter.errors import InvalidRequest
 from oneletter.wire.reply import Extras, Reply
 
 Loc = tuple[str | int, ...]
 
-CLOSED = ConfigDict(frozen=True, extra="forbid", strict=True)
 _BRANCH = "\0"  # pydantic puts a union's tag into the path of an error, where a caller would take it for a field
 
 
