@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from oneletter.calibrate.fitting import Ints
 from oneletter.calibrate.policy import Reads
 from oneletter.calibrate.procedure import Evidence
 from oneletter.decide.gates.correction import normalised
@@ -14,6 +15,8 @@ from oneletter.wire.reply import Step
 
 RECORDED = Path(__file__).with_name("runs")
 VADER = Path(__file__).parents[2] / "rescore/runs/vader.jsonl"
+# Tokens in a plain read. Where none was recorded, it is about the first options-first read, which found nothing cached.
+PLAIN_READS = {"banking26": 234, "banking77": 564, "nlupp": 90, "vader": 86}
 
 Rows = list[dict[str, Any]]
 
@@ -29,6 +32,7 @@ def _vader() -> tuple[list[str], Rows]:
     outcomes = run[0]["labels"]
     return outcomes, [
         {
+            "id": row["task_id"],
             "place": row["state_hash"],
             "label": str(row["expected"]),
             "read": {
@@ -40,9 +44,23 @@ def _vader() -> tuple[list[str], Rows]:
     ]
 
 
-def load(name: str, *steps: Step) -> Evidence:
+def _in_order(name: str) -> tuple[list[str], Rows]:
     outcomes, rows = _vader() if name == "vader" else _recorded(name)
-    rows.sort(key=lambda row: row["place"])
+    return outcomes, sorted(rows, key=lambda row: row["place"])
+
+
+def ids(name: str) -> list[str]:
+    return [row["id"] for row in _in_order(name)[1]]
+
+
+def folds(labels: Ints, count: int, seed: int) -> Ints:
+    found = np.empty_like(labels)
+    found[np.lexsort((np.random.default_rng(seed).random(len(labels)), labels))] = np.arange(len(labels)) % count
+    return found
+
+
+def load(name: str, *steps: Step) -> Evidence:
+    outcomes, rows = _in_order(name)
     ones = np.ones(len(rows))
     reads = {
         step: Reads(

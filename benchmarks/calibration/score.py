@@ -6,12 +6,13 @@ python -m benchmarks.calibration.score [TABLE ... | --write]
 import argparse
 import json
 from collections import Counter
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
 
 import numpy as np
 
+from benchmarks.calibration import recorded
 from benchmarks.calibration.recorded import RECORDED, load
 from oneletter.calibrate.fitting import fit_correction
 from oneletter.calibrate.policy import Answers
@@ -39,8 +40,7 @@ SETS: list[tuple[str, list[Step], list[float]]] = [
 def held_out(evidence: Evidence, step: Step, count: int, seed: int) -> tuple[Answers, list[str]]:
     """Each of `count` folds, corrected by all that `calibrate` would choose and fit on the others."""
     reads, labels = evidence.steps[step], evidence.labels
-    folds = np.empty_like(labels)
-    folds[np.lexsort((np.random.default_rng(seed).random(len(labels)), labels))] = np.arange(len(labels)) % count
+    folds = recorded.folds(labels, count, seed)
     corrected, kinds = reads.probabilities.copy(), []
     for fold in range(count):
         correction = fit_correction(reads.probabilities[folds != fold], labels[folds != fold]).correction
@@ -145,7 +145,13 @@ def simulation() -> Grid:
     return Grid(("Shape", "Rows", "Bound", "Bound broken", "Certified", "Automating over half", "Mean share"), rows)
 
 
+def kept(path: Path) -> Grid:
+    rows = json.loads(path.read_bytes())
+    return Grid(list(rows[0]), [list(row.values()) for row in rows], 2 if "Method" in rows[0] else 1)
+
+
 TABLES = {each.__name__: each for each in (corrections, layouts, policies, unseen, simulation)}
+TABLES |= {path.stem: partial(kept, path) for path in sorted(RECORDED.glob("learning-*.json"))}
 
 
 def main() -> None:

@@ -206,7 +206,7 @@ def test_a_newer_journal_or_another_file_is_refused_and_left_alone(desk):
     desk.table(["a"])
     shutil.copy(SAMPLE, "out.csv.journal")
     with closing(sqlite3.connect("out.csv.journal")) as db:
-        db.execute("PRAGMA user_version = 2")
+        db.execute("PRAGMA user_version = 3")
     assert "upgrade oneletter" in desk.run("--restart").err
     Path("out.csv.journal").write_text("Dear diary")
     assert "not a oneletter journal" in desk.run("--restart").err

@@ -15,7 +15,7 @@ from oneletter.batch.verdict import Verdict
 from oneletter.errors import UsageError
 from oneletter.files import check_version
 
-VERSION = 1
+VERSION = 2  # a ruling says who gave it; one of version 1 reads as the model's
 _APPLICATION_ID = 0x314C5452  # "1LTR"
 _SCHEMA = f"""
     BEGIN;
@@ -154,7 +154,7 @@ def _prepare(path: Path, db: sqlite3.Connection) -> None:
         raise UsageError(f"{path} is not a oneletter journal", "move it, or choose another --out")
     check_version(path, version, VERSION)
     db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA cache_size = -32000")
-    db.executescript("BEGIN EXCLUSIVE; COMMIT" if tables else _SCHEMA)
+    db.executescript(f"BEGIN EXCLUSIVE; PRAGMA user_version = {VERSION}; COMMIT" if tables else _SCHEMA)
 
 
 def _explained(path: Path, error: sqlite3.Error) -> UsageError:

@@ -25,6 +25,8 @@ class Summary:
     errors: int = 0
     retryable: int = 0
     for_review: int | None = None
+    by_encoder: dict[str, int] | None = None
+    """For each question, the rows on which the encoder stood in for the model."""
 
 
 @dataclass(frozen=True)
@@ -39,12 +41,12 @@ class Output:
     def paths(self) -> list[Path]:
         return [self.path, self.review] if self.review else [self.path]
 
-    def check(self, job: Job, also_read: Sequence[Path] = ()) -> None:
+    def check(self, job: Job, also_read: Sequence[Path] = (), *, matched: bool = False) -> None:
         """Refuse now whatever would stop the writing hours from now."""
         for path in self.paths:
             kind_to_write(path)
         check_outputs([*self.paths, journal_path(self.path)], [job.table.path, *also_read])
-        AnswerColumns.beside(job.table, job.questions, self.prefix)
+        AnswerColumns.beside(job.table, job.questions, self.prefix, matched=matched)
         check_no_labels(self.path)
         if self.review:
             review_layout(job.table, list(job.questions), gated=True)
@@ -54,12 +56,13 @@ class Output:
         if any(kind_to_write(path) == "xlsx" for path in self.paths):
             check_fits_workbook(job.table, row, position, added=4 * len(job.questions) + 1)
 
-    def write(self, job: Job, journal: Journal, summary: Summary, *, gated: bool) -> None:
+    def write(self, job: Job, journal: Journal, summary: Summary, *, gated: bool, matched: bool = False) -> None:
         """Write both files, counting their rows into `summary`."""
         check_no_labels(self.path)
         self._remove_drafts()
         ids = list(job.questions)
-        columns = replace(AnswerColumns.beside(job.table, ids, self.prefix), gated=gated)
+        columns = replace(AnswerColumns.beside(job.table, ids, self.prefix, matched=matched), gated=gated)
+        summary.by_encoder = dict.fromkeys(ids, 0) if matched else None
         levels = [level_names(question) for question in job.questions.values()]
 
         def rows(pile: Pile) -> Iterator[Extended]:
@@ -71,6 +74,9 @@ class Output:
                 summary.rows += 1
                 summary.errors += bool(verdict.error)
                 summary.retryable += verdict.retry
+                if summary.by_encoder:
+                    for name, decision in zip(ids, verdict.decisions, strict=False):
+                        summary.by_encoder[name] += decision.by == "encoder"
                 if self.review:
                     pile.offer(item.row, verdict)
                 yield item.row, columns.cells(verdict)

@@ -1,7 +1,7 @@
 """A run, in three passes over the table: check and count its rows, decide them, write them."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -23,6 +23,8 @@ from oneletter.tables.labels import level_names
 _SAVE_EVERY_S = 0.2
 _SLOW_TO_WRITE = 10_000  # rows; a silence after the bar has filled would look like a hang
 _GATED = "gated"
+MATCHED = "--match"
+_STOOD_IN = "stood in"
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,23 @@ class Pace:
     retry_for_s: float = RETRY_FOR_S
 
 
-def run(job: Job, output: Output, target: Target, pace: Pace, progress: Progress, *, restart: bool = False) -> Summary:
+Deciding = Callable[[Job, Journal, Decider, Pace, Progress], Awaitable[None]]
+"""What takes the place of `decide_rows`."""
+
+
+def run(
+    job: Job,
+    output: Output,
+    target: Target,
+    pace: Pace,
+    progress: Progress,
+    *,
+    restart: bool = False,
+    deciding: Deciding | None = None,
+) -> Summary:
     async def connect_and_decide() -> None:
         async with open_decider(target) as decider:
-            await decide_rows(job, journal, decider, pace, progress)
+            await (deciding or decide_rows)(job, journal, decider, pace, progress)
 
     with open_journal(journal_path(output.path)) as journal:
         journal.begin(job.identity, restart=restart)
@@ -47,21 +62,28 @@ def run(job: Job, output: Output, target: Target, pace: Pace, progress: Progress
         summary = Summary(distinct, resumed)
         if distinct >= _SLOW_TO_WRITE:
             progress.say(f"Writing {' and '.join(map(str, output.paths))}.")
-        output.write(job, journal, summary, gated=is_gated(journal))
+        output.write(job, journal, summary, gated=is_gated(journal), matched=_is_matched(journal))
         journal.finish()
     return summary
 
 
 async def answer_columns(
-    job: Job, path: Path, decider: Decider, prefix: str, pace: Pace, progress: Progress
+    job: Job,
+    path: Path,
+    decider: Decider,
+    prefix: str,
+    pace: Pace,
+    progress: Progress,
+    deciding: Deciding | None = None,
 ) -> tuple[list[str], list[list[Cell]]]:
     """For a table in memory: the names of the new columns, and each row's cells. `path` is for the journal."""
-    columns = AnswerColumns.beside(job.table, job.questions, prefix)
+    AnswerColumns.beside(job.table, job.questions, prefix, matched=deciding is not None)
     levels = [level_names(question) for question in job.questions.values()]
     with open_journal(path) as journal:
         journal.begin(job.identity)
         journal.plan(item.key for item in job.items())
-        await decide_rows(job, journal, decider, pace, progress)
+        await (deciding or decide_rows)(job, journal, decider, pace, progress)
+        columns = AnswerColumns.beside(job.table, job.questions, prefix, matched=_is_matched(journal))
         columns = replace(columns, gated=is_gated(journal))
         verdicts = [verdict for item in job.items() if (verdict := journal.get(item.key))]
         journal.finish()
@@ -82,8 +104,14 @@ def is_gated(journal: Journal) -> bool:
     return bool(journal.fact(PROFILE) or journal.fact(_GATED))
 
 
-async def decide_rows(job: Job, journal: Journal, decider: Decider, pace: Pace, progress: Progress) -> None:
-    """Give a verdict to each planned state that has none."""
+def _is_matched(journal: Journal) -> bool:
+    return bool(journal.fact(MATCHED) or journal.fact(_STOOD_IN))
+
+
+async def decide_rows(
+    job: Job, journal: Journal, decider: Decider, pace: Pace, progress: Progress, only: Iterable[Item] | None = None
+) -> None:
+    """Give a verdict to each planned state that has none, or to `only` some."""
     in_flight: set[bytes] = set()
 
     def undecided(item: Item) -> bool:
@@ -94,6 +122,8 @@ async def decide_rows(job: Job, journal: Journal, decider: Decider, pace: Pace, 
         verdict = await asker.verdict(item.state)
         if any(decision.gate for decision in verdict.decisions):
             journal.bind({_GATED: "yes"})
+        if any(decision.by for decision in verdict.decisions):
+            journal.bind({_STOOD_IN: "yes"})
         journal.record(item.key, verdict)
         in_flight.remove(item.key)
         advance()
@@ -102,8 +132,9 @@ async def decide_rows(job: Job, journal: Journal, decider: Decider, pace: Pace, 
     asker = Asker(job, Retrying(worded, pace.retry_for_s, progress, resumes=True), journal.bind)
     await asker.identify()
     done, total = journal.counts()
+    items = job.items() if only is None else only
     with progress.counting("Deciding", total, done) as advance:
-        working = asyncio.create_task(for_each(job.items(), settle, pace.concurrency, wanted=undecided, gradually=True))
+        working = asyncio.create_task(for_each(items, settle, pace.concurrency, wanted=undecided, gradually=True))
         try:
             while not working.done():
                 await asyncio.wait([working], timeout=_SAVE_EVERY_S)

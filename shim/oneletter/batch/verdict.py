@@ -13,17 +13,26 @@ from oneletter.tables.review import GATE, PROBABILITY
 from oneletter.tables.table import Table
 from oneletter.wire.reply import Answer, Gate, Reply
 
+BY = "_by"
+
 
 class Ruling(NamedTuple):
     answer: str | int
     """An option's name, yes or no, or a score's most probable level."""
     probability: float
     gate: Gate | None
+    by: str | None = None
+    """Set where the encoder stood in for the model."""
 
     @classmethod
     def of(cls, answer: Answer) -> "Ruling":
         top = answer.choice if answer.type == "choice" else top_outcome(answer.probabilities)
-        return cls(int(top) if answer.type == "score" else top, round(top_probability(answer), 6), answer.x_gate)
+        return cls(
+            int(top) if answer.type == "score" else top,
+            round(top_probability(answer), 6),
+            answer.x_gate,
+            "encoder" if answer.x_agreement else None,
+        )
 
 
 class Verdict(NamedTuple):
@@ -63,18 +72,21 @@ NOT_TEXT = Verdict(error="the state holds half of a surrogate pair, which is not
 
 @dataclass(frozen=True)
 class AnswerColumns:
-    """For each question: its answer, that answer's probability and, if `gated`, its gate. Then the error."""
+    """For each question: its answer, that answer's probability and, if `gated`, its gate; if `matched`, who gave it."""
 
     stems: Sequence[str]
     error: str
     gated: bool = True
+    matched: bool = False
 
     @classmethod
-    def beside(cls, table: Table, ids: Iterable[str], prefix: str) -> "AnswerColumns":
+    def beside(cls, table: Table, ids: Iterable[str], prefix: str, *, matched: bool = False) -> "AnswerColumns":
         """Raises where a name is taken, even that of a gate: whether there will be any is not known yet."""
         stems = [prefix + name for name in ids]
         taken = {fold(name) for name in (*table.columns, *stems)}
-        columns = cls(stems, prefix + ("oneletter_error" if fold(f"{prefix}error") in taken else "error"))
+        columns = cls(
+            stems, prefix + ("oneletter_error" if fold(f"{prefix}error") in taken else "error"), matched=matched
+        )
         if clash := first_clash(table.columns, columns.names):
             if fold(clash) in map(fold, table.columns):
                 raise UsageError(
@@ -86,14 +98,18 @@ class AnswerColumns:
 
     @property
     def names(self) -> list[str]:
-        suffixes = ("", PROBABILITY, GATE) if self.gated else ("", PROBABILITY)
+        suffixes: tuple[str, ...] = ("", PROBABILITY, GATE) if self.gated else ("", PROBABILITY)
+        suffixes += (BY,) if self.matched else ()
         return [*(stem + suffix for stem in self.stems for suffix in suffixes), self.error]
 
     def cells(self, verdict: Verdict) -> list[Cell]:
-        width = 3 if self.gated else 2
         if verdict.error:
-            return [*[None] * (width * len(self.stems)), verdict.error]
-        return [*(cell for decision in verdict.decisions for cell in decision[:width]), None]
+            return [*[None] * (len(self.names) - 1), verdict.error]
+        cells: list[Cell] = []
+        for decision in verdict.decisions:
+            cells += decision[: 3 if self.gated else 2]
+            cells += [decision.by or "model"] if self.matched else []
+        return [*cells, None]
 
 
 def first_clash(existing: Iterable[str], added: Iterable[str]) -> str | None:

@@ -1,12 +1,15 @@
 """What a user asks of a calibration, checked alike for the command and the library."""
 
 import math
+import os
 from collections.abc import Sequence
 
 from oneletter.calibrate.matching import Matching
 from oneletter.calibrate.procedure import Goal
+from oneletter.decide.gates.encoder import DEFAULT_ENCODER
 from oneletter.decide.gates.ladder import LADDER
 from oneletter.errors import UsageError
+from oneletter.settings import load_settings
 from oneletter.wire.reply import Step
 
 
@@ -21,11 +24,15 @@ def share_from(name: str, given: str | float, most: float) -> float:
     return share
 
 
-def matching_from(given: str | float, encoder: str | None) -> Matching:
+def encoder_from(given: str | os.PathLike[str] | None) -> str:
+    return os.fspath(given or load_settings().encoder or DEFAULT_ENCODER)
+
+
+def matching_from(given: str | float, encoder: str | os.PathLike[str] | None) -> Matching:
     agreement = share_from("--match", given, 0.999)
     if agreement < 0.5:
         raise UsageError("--match is the share of answers that must agree with the model, such as 95%")
-    return Matching(round(agreement, 6), encoder or Matching.encoder)
+    return Matching(round(agreement, 6), encoder_from(encoder))
 
 
 def goal_from(max_error: str | float, holdout: str | float, person_cost: float, budget: float | None) -> Goal:

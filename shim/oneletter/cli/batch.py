@@ -4,6 +4,7 @@ import asyncio
 import json
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -15,7 +16,7 @@ from oneletter.batch.output import Output, Summary
 from oneletter.batch.run import Pace, run
 from oneletter.cli.flags import AsJson, Columns, Key, QuestionsFile, RetryFor, flag, stdout, with_hints
 from oneletter.decide.connect import Server, Target, for_a_job, running_instead
-from oneletter.errors import UsageError
+from oneletter.errors import UsageError, printable
 from oneletter.progress import Progress, stderr
 from oneletter.settings import load_settings
 from oneletter.tables.read import open_table
@@ -50,6 +51,13 @@ def batch(
     no_model: Annotated[
         bool, typer.Option("--no-model", help="Answer from the encoder of --profile alone, with no language model.")
     ] = False,
+    match: Annotated[
+        str | None, flag("SHARE", "Let an encoder answer the rows on which this share agrees with the model: 95%.")
+    ] = None,
+    encoder: Annotated[
+        str | None,
+        flag("NAME", "For --match or --profile: an ONNX encoder's Hub name or folder.", envvar="SHIM_ENCODER"),
+    ] = None,
     review: Annotated[Path | None, flag("FILE", "Also write the rows that need a person, least sure first.")] = None,
     review_below: Annotated[
         float, flag("P", "An answer with no gate needs a person below this.", min=0, max=1)
@@ -74,7 +82,9 @@ def batch(
         raise UsageError("name the table to write with --out, or give --dry-run")
     target: Target
     if endpoint is None:
-        given = load_settings(vllm=vllm, model=model, profile=profile, no_model=no_model or None, timeout=timeout)
+        given = load_settings(
+            vllm=vllm, model=model, profile=profile, no_model=no_model or None, encoder=encoder, timeout=timeout
+        )
         target = for_a_job(given)
     else:
         target = Server(endpoint, api_key, timeout)
@@ -82,7 +92,12 @@ def batch(
         stderr.print(
             f"A server is running at {url}, and this run loads a model of its own. To use it: --endpoint {url}"
         )
-    pace = Pace(concurrency, retry_for)
+    pace, deciding = Pace(concurrency, retry_for), None
+    if match is not None:
+        from oneletter.calibrate.standin import decide_matching  # loads SciPy
+        from oneletter.calibrate.wishes import matching_from
+
+        deciding = partial(decide_matching, matching_from(match, encoder))
 
     with ExitStack() as stack:
         source = open_table(stack.enter_context(as_file(table)), hints, expect=column or [], progress=Progress())
@@ -90,13 +105,13 @@ def batch(
         written = stack.enter_context(to_file(out, source))
         output = Output(written, prefix, review, review_below, not no_formula_guard) if written else None
         if output:
-            output.check(job, also_read=[questions, profile] if profile else [questions])
+            output.check(job, also_read=[questions, profile] if profile else [questions], matched=match is not None)
         if dry_run or not output:
             found = estimate(job, output, target, pace, Progress())
             stdout.print(json.dumps(asdict(found)) if as_json else _estimate_text(job, found))
             return
         try:
-            summary = run(job, output, target, pace, Progress(), restart=restart)
+            summary = run(job, output, target, pace, Progress(), restart=restart, deciding=deciding)
         except KeyboardInterrupt:
             stderr.print("oneletter: interrupted" + ("" if out == STANDARD else "; the same command resumes"))
             raise typer.Exit(130) from None
@@ -118,6 +133,8 @@ def _estimate_text(job: Job, found: Estimate) -> str:
 def _summary_text(output: Output, summary: Summary) -> str:
     name = "the table" if output.path == STANDARD else output.path
     lines = [f"Wrote {name}: {summary.rows:,} rows, {summary.distinct:,} distinct."]
+    for question, rows in (summary.by_encoder or {}).items():
+        lines.append(f"{printable(question)}: the encoder answered {rows:,} rows in the model's place.")
     if summary.errors:
         lines.append(f"Not decided: {summary.errors:,}. The last column says why.")
     if summary.retryable:

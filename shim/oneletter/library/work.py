@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AsyncExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
@@ -20,6 +21,7 @@ from oneletter.decide.decider import Decider
 from oneletter.errors import UsageError
 from oneletter.files import digest
 from oneletter.library.arguments import (
+    FileName,
     QuestionsGiven,
     RewordedProgress,
     Rewording,
@@ -94,13 +96,21 @@ class Backstage:
         questions: QuestionsGiven,
         *,
         columns: str | Sequence[str] = (),
+        match: float | str | None = None,
+        encoder: FileName | None = None,
         prefix: str = "",
         concurrency: int = Pace.concurrency,
         retry_for: float = Pace.retry_for_s,
     ) -> Any:
         if concurrency < 1:
             raise UsageError("concurrency= must be 1 or more")
-        pace = Pace(concurrency, retry_for)
+        pace, matching, deciding = Pace(concurrency, retry_for), None, None
+        if match is not None:
+            from oneletter.calibrate.standin import decide_matching  # loads SciPy
+            from oneletter.calibrate.wishes import matching_from
+
+            matching = matching_from(match, encoder)
+            deciding = partial(decide_matching, matching)
         held, asked = await asyncio.to_thread(HeldRows, rows), questions_from(questions)
         if not held.table.columns and not len(held):
             return held.extended([], [])
@@ -110,9 +120,9 @@ class Backstage:
         job = Job(held.table, states, asked, self._model, identity={})
         # Named after all that its answers depend on, a journal is never taken up by another job.
         wording = [question.model_dump() for question in asked.values()]
-        name = digest([card.model_dump(), wording, [item.key.hex() for item in job.items()]])
+        name = digest([card.model_dump(), repr(matching), wording, [item.key.hex() for item in job.items()]])
         async with self._turns[name]:
-            added = await answer_columns(job, self._folder / name, decider, prefix, pace, self._progress)
+            added = await answer_columns(job, self._folder / name, decider, prefix, pace, self._progress, deciding)
         return held.extended(*added)
 
     async def calibrate(

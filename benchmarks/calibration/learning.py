@@ -1,0 +1,266 @@
+"""What the encoder buys, beside TF-IDF and a plain head on the same encoder. It needs the public data and no model.
+
+    python -m benchmarks.calibration.learning [PART ...] --data DATA [--cache FILE]
+
+Each part is kept as runs/learning-PART.json, from which `benchmarks.calibration.score` makes the page's tables.
+"""
+
+import argparse
+import contextlib
+import csv
+import io
+import json
+import pickle
+import random
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean, median
+
+import numpy as np
+import psutil
+
+from benchmarks.calibration import recorded, rivals
+from benchmarks.calibration.score import PER_OUTCOME
+from benchmarks.calibration.sets import example, rows_of
+from oneletter import cli
+from oneletter.calibrate.certificate import certify, errors_allowed, plan_thresholds
+from oneletter.calibrate.fitting import FOLDS, folds_of
+from oneletter.calibrate.heads import Embedded, own_words
+from oneletter.calibrate.procedure import Evidence, Goal, learn
+from oneletter.decide.gates.encoder import DEFAULT_ENCODER, Encoder
+from oneletter.letters.answers import build_answer, softmax
+from oneletter.wire.reply import Card, Limits, Reply
+from oneletter.wire.request import Question, parse_request
+from rescore.samples import SETS, Item
+from tests.support.servers import client, running_shim, shim_process
+
+Table = list[dict[str, object]]
+DRAWS = 5
+OFF_TOPIC = 1000
+TIMED = 300
+
+
+class Bench:
+    def __init__(self, data: Path, folder: Path) -> None:
+        self.data, self.folder = data, folder
+        self.encoder = Encoder.load(DEFAULT_ENCODER)
+        self.test = [item for _, item in SETS["banking77"](data)]
+        with (data / "banking77/train.csv").open(encoding="utf-8", newline="") as file:
+            rows = list(csv.DictReader(file))
+        self.train = [replace(self.test[0], state=row["text"].strip(), expected=row["category"]) for row in rows]
+        self.tweets = [item for _, item in SETS["vader"](data)]
+
+    def evidence(self, items: Sequence[Item]) -> Evidence:
+        question = question_of(items)
+        words = own_words(question)
+        vectors, names = self.encoder.embed(texts(items)), self.encoder.embed(list(words.values()))
+        labels = np.array([question.outcomes.index(str(item.expected)) for item in items])
+        return Evidence(
+            question.outcomes, labels, labels >= 0, {}, Embedded(vectors, names, np.array(list(words), int))
+        )
+
+    def command(self, name: str, items: Sequence[Item], *arguments: object) -> None:
+        table, questions = self.folder / "rows.csv", self.folder / "questions.json"
+        questions.write_text(json.dumps({"label": items[0].question}), encoding="utf-8")
+        with table.open("w", encoding="utf-8", newline="") as file:
+            header = ("text", "label" if name == "calibrate" else "truth")
+            csv.writer(file).writerows([header, *((item.state, item.expected) for item in items)])
+        with contextlib.suppress(SystemExit), contextlib.redirect_stdout(io.StringIO()):
+            cli.main([name, *map(str, (table, "--column", "text", "--questions", questions, *arguments))])
+
+    @contextlib.contextmanager
+    def serving(self, items: Sequence[Item], *arguments: object) -> Iterator[tuple]:
+        profile = self.folder / "profile.json"
+        profile.unlink(missing_ok=True)
+        self.command("calibrate", items, "--steps", "encoder", "--out", profile, *arguments)
+        with shim_process("--profile", profile, "--no-model") as server, client(server.url) as http:
+
+            def ask(text: str) -> dict:
+                body = {"state": text, "questions": {"label": items[0].question}}
+                return http.post("/v1/systemone", json=body).json()["answers"]["label"]
+
+            yield ask, psutil.Process(server.process.pid)
+
+
+def question_of(items: Sequence[Item]) -> Question:
+    return parse_request({"state": "", "questions": {"q": items[0].question}}).questions["q"]
+
+
+def texts(items: Sequence[Item]) -> list[str]:
+    return [item.state.strip() for item in items]
+
+
+def accuracies(fit: Evidence, test: Evidence, words: Sequence[str], unseen: Sequence[str]) -> dict[str, np.ndarray]:
+    """Whether each method gets each test row right. Ours is the ladder that `--max-error 10%` would choose."""
+    outcomes, learned = len(fit.outcomes), learn(fit, Goal(0.1), len(fit.labels))
+    said = {}
+    if step := test.baseline:
+        said["Letters alone"] = learned.fits[step].correction.apply(test.steps[step].probabilities)
+    said["TF-IDF"] = rivals.tf_idf(words, fit.labels, outcomes, unseen)
+    said["Plain head"] = rivals.plain_head(fit.embedded, fit.labels, outcomes, test.embedded.vectors)
+    ours = learned.answer(test)
+    right = {name: each.argmax(axis=1) == test.labels for name, each in said.items()}
+    return right | {"oneletter": ~ours.wrong, "Rows that reach the model": ours.reads > 0}
+
+
+def _means(parts: Sequence[dict[str, np.ndarray]]) -> dict[str, str]:
+    return {name: f"{np.concatenate([part[name] for part in parts]).mean():.1%}" for name in parts[0]}
+
+
+def recorded_rows(bench: Bench) -> Table:
+    """Cross-validated on the folds of the table of corrections."""
+    table: Table = []
+    for name in ("banking26", "banking77", "nlupp", "vader"):
+        read = recorded.load(name, "read" if name == "vader" else "options-first")
+        known = {item.id: item for item in (bench.tweets if name == "vader" else rows_of(name, bench.data))}
+        items = [known[each] for each in recorded.ids(name)]
+        ours, words = bench.evidence(items), np.array(texts(items))
+        assert ours.outcomes == read.outcomes
+        evidence = replace(read, embedded=ours.embedded, plain_read=recorded.PLAIN_READS[name])
+        each_outcome = round(len(items) / len(read.outcomes))
+        count, seeds = (3, 3) if each_outcome >= PER_OUTCOME else (each_outcome, 1)
+        parts = []
+        for seed in range(seeds):
+            folds = recorded.folds(read.labels, count, seed)
+            for held in (folds == fold for fold in range(count)):
+                parts.append(accuracies(evidence[~held], evidence[held], words[~held], words[held]))
+        table.append({"Set": name, "Rows": len(items)} | _means(parts))
+    return table
+
+
+def ten_labels(bench: Bench) -> Table:
+    test, parts = bench.evidence(bench.test), []
+    for seed in range(DRAWS):
+        shuffled = random.Random(seed).sample(bench.train, len(bench.train))
+        items = [item for intent in test.outcomes for item in [i for i in shuffled if i.expected == intent][:10]]
+        parts.append(accuracies(bench.evidence(items), test, texts(items), texts(bench.test)))
+        del parts[-1]["Rows that reach the model"]
+    spread = sorted(part["oneletter"].mean() for part in parts)
+    return [{"Draws": DRAWS} | _means(parts) | {"Its worst and best draw": f"{spread[0]:.1%}, {spread[-1]:.1%}"}]
+
+
+def _gated(acted: np.ndarray, wrong: np.ndarray, off_topic: np.ndarray) -> dict[str, object]:
+    there = f"{wrong[acted].mean():.1%}" if acted.any() else "-"
+    return {"Automated": f"{acted.mean():.1%}", "Wrong there": there, "Off-topic acted on": f"{off_topic.mean():.1%}"}
+
+
+def _plainly_gated(bench: Bench, items: Sequence[Item], unseen: Sequence[Item], bound: float, holdout: float) -> dict:
+    """A plain head under our certificate, on the same split, with no check for unfamiliar texts."""
+    evidence = bench.evidence(sorted(items, key=lambda item: example(item).likeness))
+    cut, outcomes = int(holdout * len(items)), len(evidence.outcomes)
+    held, fit, test = evidence[np.arange(cut)], evidence[np.arange(cut, len(items))], bench.evidence(unseen)
+    folds, crossed = folds_of(fit.labels), np.empty((len(fit.labels), outcomes))
+    for out in (folds == fold for fold in range(FOLDS)):
+        crossed[out] = rivals.plain_head(fit.embedded[~out], fit.labels[~out], outcomes, fit.embedded.vectors[out])
+    parts = held.embedded.vectors, test.embedded.vectors, bench.encoder.embed(texts(bench.tweets[:OFF_TOPIC]))
+    said = rivals.plain_head(fit.embedded, fit.labels, outcomes, np.concatenate(parts))
+    on_held, on_test, on_tweets = np.split(said, [cut, cut + len(unseen)])
+    plan = plan_thresholds(
+        crossed.max(axis=1), crossed.argmax(axis=1) != fit.labels, errors_allowed(cut, bound), outcomes
+    )
+    certificate = certify(plan, on_held.max(axis=1), on_held.argmax(axis=1) != held.labels, bound)
+    act = certificate.act if certificate else 2
+    return _gated(on_test.max(axis=1) >= act, on_test.argmax(axis=1) != test.labels, on_tweets.max(axis=1) >= act)
+
+
+def served(bench: Bench) -> Table:
+    """`calibrate --steps encoder`, and then rows that it never saw, sent to `serve --no-model`."""
+    small, large = rows_of("banking26", bench.data), random.Random(0).sample(bench.train, 3000)
+    table: Table = []
+    for name, items, unseen, bound, holdout in (
+        ("banking26", small[:286], small[312:], 0.1, 0.5),
+        ("banking77", large, bench.test, 0.05, 0.25),
+    ):
+        with bench.serving(items, "--max-error", bound, "--holdout", holdout) as (ask, _):
+            answers, tweets = list(map(ask, texts(unseen))), list(map(ask, texts(bench.tweets[:OFF_TOPIC])))
+        acted, off_topic = (np.array([each["x_gate"] == "act" for each in part]) for part in (answers, tweets))
+        wrong = np.array([answer["choice"] != item.expected for answer, item in zip(answers, unseen, strict=True)])
+        work = f"{name}, {len(items):,} labels, {holdout:.0%} held out"
+        size = {"Bound": f"{bound:.0%}", "Unseen rows": len(unseen)}
+        table.append({"Work": work, "Method": "oneletter"} | size | _gated(acted, wrong, off_topic))
+        table.append({"Work": "", "Method": "plain head"} | size | _plainly_gated(bench, items, unseen, bound, holdout))
+    return table
+
+
+def speed(bench: Bench) -> Table:
+    """Each text goes to the bare encoder and then over HTTP, so that both meet the same load."""
+    bare, whole = [], []
+    with bench.serving(random.Random(0).sample(bench.train, 400), "--max-error", "20%") as (ask, server):
+        for text in texts(random.Random(0).sample(bench.test, TIMED)):
+            for times, work in ((bare, lambda text: EMBED(bench.encoder, [text])), (whole, ask)):
+                started = time.perf_counter()
+                work(text)
+                times.append(1000 * (time.perf_counter() - started))
+        ask("word " * 6000)
+        memory = server.memory_info().rss / 1e6
+    times = {"Bare encoder": f"{median(bare):.1f} ms", "Over HTTP": f"{median(whole):.1f} ms"}
+    return [times | {"Ratio": f"{median(whole) / median(bare):.2f}", "Server's memory": f"{memory:.0f} MB"}]
+
+
+class Oracle:
+    """Stands in for a model that always gives the true label."""
+
+    def __init__(self, items: Sequence[Item]) -> None:
+        self.labels = {item.state: item.expected for item in items}
+        self.asked = 0
+
+    async def describe(self, model: str | None = None) -> Card:
+        limits = Limits(questions=1, options=255, levels=26)
+        return Card(model="oracle", fingerprint="oracle", limits=limits, engine="stand-in", read="exact")
+
+    async def decide(self, request) -> Reply:
+        self.asked += 1
+        ((name, question),) = request.questions.items()
+        said = softmax([12.0 * (each == self.labels[request.state]) for each in question.outcomes])
+        return Reply(model="oracle", answers={name: build_answer(question, said)}, x_fingerprint="oracle")
+
+
+def match(bench: Bench) -> Table:
+    oracle, out = Oracle(bench.train), bench.folder / "answered.csv"
+    with running_shim(oracle, access_log=False) as url:
+        bench.command("batch", bench.train, "--match", "95%", "--endpoint", url, "--out", out)
+    with out.open(encoding="utf-8-sig", newline="") as file:
+        agreed = [row["label"] == row["truth"] for row in csv.DictReader(file) if row["label_by"] == "encoder"]
+    reached = f"{oracle.asked / len(bench.train):.1%}"
+    return [
+        {
+            "Rows": len(bench.train),
+            "Reached the model, samples included": reached,
+            "The encoder's answers that agree": f"{fmean(agreed):.1%}",
+        }
+    ]
+
+
+EMBED = Encoder.embed
+PARTS = {each.__name__: each for each in (recorded_rows, ten_labels, served, speed, match)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"some of {', '.join(PARTS)}; default: all")
+    parser.add_argument("--data", type=Path, required=True, help="the folder that holds the public data sets")
+    parser.add_argument("--cache", type=Path, help="keeps this process's embeddings; a server always makes its own")
+    given = parser.parse_args()
+    known = pickle.loads(given.cache.read_bytes()) if given.cache and given.cache.exists() else {}
+
+    def embed(encoder: Encoder, states: Sequence[str]) -> np.ndarray:
+        new = list(set(states) - known.keys())
+        known.update(zip(new, EMBED(encoder, new), strict=True))
+        return np.array([known[state] for state in states], dtype=np.float32).reshape(-1, encoder.width)
+
+    Encoder.embed = embed
+    with tempfile.TemporaryDirectory() as folder:
+        bench = Bench(given.data, Path(folder))
+        for name in given.parts or PARTS:
+            text = json.dumps(PARTS[name](bench), indent=2)
+            (recorded.RECORDED / f"learning-{name}.json").write_text(text + "\n", encoding="utf-8")
+            print(text, flush=True)
+    if given.cache:
+        given.cache.write_bytes(pickle.dumps(known))
+
+
+if __name__ == "__main__":
+    main()
