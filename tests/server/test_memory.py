@@ -23,7 +23,7 @@ from oneletter.server.dialects.openai import DecisionRequest
 from oneletter.server.dialects.score import ScoreRequest
 from oneletter.settings import Settings
 from oneletter.wire.request import Request, parse_request, validate
-from tests.support.asking import data_url, decide, nouls, picture, post, request
+from tests.support.asking import choice, data_url, decide, nouls, picture, post, request
 from tests.support.servers import client, eventually, running_shim
 
 MIB = 1 << 20
@@ -105,6 +105,20 @@ def test_a_great_many_faults_are_refused_without_a_complaint_for_each(shape, bod
     with peak_under(MIB), pytest.raises(InvalidRequest) as refused:
         validate(shape.model_validate, body)
     assert refused.value.problems[0].loc == loc
+
+
+async def test_sixteen_orders_hold_no_more_tokens_than_one(fake_url, monkeypatch):
+    questions = {str(n): choice(f"option {each} {'so ' * 30}" for each in range(16)) for n in range(3)}
+    held = []
+    monkeypatch.setattr(
+        "oneletter.decide.readout.readout._warm", lambda *given: asyncio.sleep(0, held.append(given[2]))
+    )
+    async with open_decider(Settings(vllm=fake_url)) as decider:
+        for reread in (False, 16):
+            await decider.decide(parse_request(request(x_options={"reread": reread}, **questions)))
+    once, often = ([posed for planned in plans for posed in planned.poses] for plans in held)
+    assert (len(once), len(often)) == (3, 48)
+    assert sum(len(posed.after) for posed in often) == sum(len(posed.after) for posed in once)
 
 
 def test_only_so_many_bytes_of_pictures_are_on_their_way(start_shim, fake, monkeypatch):

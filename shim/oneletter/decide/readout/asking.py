@@ -61,7 +61,8 @@ class Asking:
 
     async def _read(self, prompter: Prompter, posed: Posed) -> LabelRead:
         async with self.ticket.slot():
-            read = await self.reader.labels(prompter.prompt(posed), self._labels(posed))
+            prompt = prompter.prompt(await posed.again() if posed.again else posed)
+            read = await self.reader.labels(prompt, self._labels(posed))
         self.reader.input_tokens += posed.length - prompter.common_length
         return read
 

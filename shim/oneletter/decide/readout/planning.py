@@ -50,4 +50,4 @@ async def pose_orders(prompter: Prompter, effort: Effort, question: Question, am
     if effort.none_of_these:
         orders = [[*order, len(options)] for order in orders]
         options.append(NONE_OF_THESE)
-    return [await prompter.pose(question, options, order) for order in orders]
+    return [await prompter.pose(question, options, order, spare=place > 0) for place, order in enumerate(orders)]

@@ -1,7 +1,8 @@
 """From one request's state and questions to the prompts that a model reads."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 from oneletter.decide.readout.images import Gallery, has_images, open_gallery
 from oneletter.decide.readout.template import Template
@@ -10,6 +11,8 @@ from oneletter.engines.engine import Chat, Model, Picture, Prompt, Tokens
 from oneletter.errors import ContextOverflow, InvalidRequest
 from oneletter.letters import wording as words
 from oneletter.wire.request import Layout, Question, Request
+
+_CHAT_KEPT_CHARACTERS = 4000  # each question's conversation holds a copy of the state
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Posed:
     exact: bool = True
     """False where the text was too long to count, and `length` is a lower bound."""
     chat: Chat | None = None
+    again: Callable[[], Awaitable["Posed"]] | None = None
+    """Set where only the length was kept. This poses it in full."""
 
 
 class Prompter:
@@ -80,7 +85,17 @@ class Prompter:
         """The tokens that `usage` counts once, however many questions there are."""
         return len(self._template.head) + self.state_length
 
-    async def pose(self, question: Question, options: Sequence[str], order: Sequence[int]) -> Posed:
+    async def pose(
+        self, question: Question, options: Sequence[str], order: Sequence[int], *, spare: bool = False
+    ) -> Posed:
+        """A `spare` order may never be read, and keeping all sixteen would take many times the request's memory."""
+        posed = await self._pose(question, options, order)
+        if not spare and not (posed.chat and len(self._state_text) > _CHAT_KEPT_CHARACTERS):
+            return posed
+        again = partial(self._pose, question, options, order)
+        return replace(posed, texts=("", "") if spare else posed.texts, before=(), after=(), chat=None, again=again)
+
+    async def _pose(self, question: Question, options: Sequence[str], order: Sequence[int]) -> Posed:
         letters = [label.letters for label in self._template.labels[: len(order)]]
         listing = words.lettered(letters, [options[index] for index in order])
         texts = words.around_state(words.question_text(question), listing, self._layout)
