@@ -5,7 +5,7 @@ import re
 import pytest
 
 from oneletter.letters.frame import SLOT, Frame, find_frame
-from tests.support.asking import post, request
+from tests.support.asking import data_url, picture, post, request
 from tests.vocabularies.kit import render
 
 # Some make sense only with tools. Kimi's renders as its Instruct sibling does, though its model always thinks.
@@ -74,3 +74,12 @@ def test_a_frame_that_cannot_be_put_right_is_a_503(start_shim, fake, ending, cau
     ending_with(fake, ending)
     response = post(start_shim(), request())
     assert (response.status_code, cause in response.text) == (503, True)
+
+
+def test_an_image_cannot_go_with_a_frame_that_we_had_to_close(start_shim, fake):
+    fake.vision = True
+    ending_with(fake, "<think>\n")
+    shim = start_shim()
+    assert post(shim, request()).status_code == 200
+    response = post(shim, request() | {"images": [data_url(picture())]})
+    assert (response.status_code, "stops short of the answer" in response.text) == (503, True)

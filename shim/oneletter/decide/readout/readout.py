@@ -15,7 +15,7 @@ from oneletter.decide.readout.reader import Reader
 from oneletter.decide.readout.template import Prepared, prepare
 from oneletter.engines.confirming import confirmed
 from oneletter.engines.engine import Engine, Model, Prompt
-from oneletter.errors import ContextOverflow, InvalidRequest
+from oneletter.errors import ContextOverflow, InvalidRequest, SetupError
 from oneletter.letters.pages import MOST_UNPAGED
 from oneletter.letters.wording import WORDINGS, Wording
 from oneletter.settings import Settings
@@ -124,7 +124,7 @@ class Readout:
             questions=MAX_QUESTIONS,
             options=min(self._settings.max_options, _covered(prepared, WORDINGS[self._settings.wording])),
             levels=min(MAX_LEVELS, prepared.max_labels),
-            images=MAX_IMAGES if info.vision else 0,
+            images=MAX_IMAGES if prepared.sees else 0,
         )
         return Card(
             model=info.name,
@@ -156,6 +156,11 @@ class Readout:
     async def _begin(self, prepared: Prepared, request: Request, effort: Effort) -> Prompter:
         for name, question in request.questions.items():
             self._check_size(prepared, name, question, effort)
+        if has_images(request) and prepared.model.info.vision and not prepared.sees:
+            raise SetupError(
+                f"{prepared.model.info.name}'s chat template stops short of the answer, and images must go through it",
+                "send text only, or serve it with a template that ends where the answer starts",
+            )
         prompter = Prompter(prepared.model, prepared.template, prepared.tokenizer, effort.layout)
         await prompter.take_state(request, effort.wording)
         return prompter

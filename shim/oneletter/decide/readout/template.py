@@ -142,6 +142,11 @@ class Prepared:
         info = self.model.info
         return len(self.template.labels) if info.exact else min(len(self.template.labels), info.max_ids)
 
+    @property
+    def sees(self) -> bool:
+        """Images travel as a chat, which the engine frames by itself, so without our lead to the answer."""
+        return self.model.info.vision and not self.template.frame.lead
+
     def thinking_reserve(self, wording: prompt.Wording) -> int:
         plain, thinking = self.template, self.thinking[wording.reasoning_effort]
         return max(0, len(thinking.head + thinking.tail + thinking.close) + 1 - len(plain.head + plain.tail))
