@@ -24,10 +24,13 @@ class ModelInfo:
     vision: bool = False
     keeps_states: bool = False
     """Whether the engine itself sees to it that a shared prefix is computed once."""
+    quantised: str | None = None
+    """How the engine itself has rounded the weights. Floating-point formats differ only as any two engines do."""
 
     @property
     def traits(self) -> Traits:
-        return {} if self.exact else {"read": "top-k"}
+        traits: Traits = {} if self.exact else {"read": "top-k"}
+        return traits | {"dtype": self.quantised} if self.quantised else traits
 
 
 @dataclass(frozen=True)

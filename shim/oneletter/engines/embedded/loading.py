@@ -7,6 +7,7 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
+from oneletter.engines.embedded import eight_bit
 from oneletter.engines.engine import ModelInfo, require_context
 from oneletter.errors import SetupError
 from oneletter.files import expanded
@@ -29,6 +30,7 @@ def load(settings: Settings) -> Loaded:
     name = settings.model or DEFAULT_MODEL
     folder = expanded(name)
     source = str(folder.resolve()) if folder.is_dir() else name
+    quantised = None
     try:
         config = transformers.AutoConfig.from_pretrained(source)
         limit = getattr(config.get_text_config(), "max_position_embeddings", None)
@@ -39,12 +41,35 @@ def load(settings: Settings) -> Loaded:
         tokenizer.chat_template = tokenizer.chat_template or getattr(processor, "chat_template", None)
         device = _device(settings.device)
         auto: Any = transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM
-        network = auto.from_pretrained(source, dtype=_dtype(settings.dtype, device)).to(device).eval()
+        if settings.dtype == "int8":
+            network, quantised = _in_eight_bits(auto, source, device)
+        else:
+            network = auto.from_pretrained(source, dtype=_dtype(settings.dtype, device)).to(device).eval()
     except (OSError, ValueError, RuntimeError, AssertionError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise SetupError(f"cannot load {name}", f"check its name or folder, and SHIM_DEVICE: {cause}") from None
-    info = ModelInfo(name, source, "embedded", context, _MAX_IDS, vision=processor is not None, keeps_states=True)
+    if quantised:  # in the fingerprint too: files of version 1 have no traits, and were made without it
+        source = f"{source} in {quantised}"
+    sees = processor is not None
+    info = ModelInfo(name, source, "embedded", context, _MAX_IDS, vision=sees, keeps_states=True, quantised=quantised)
     return Loaded(info, network, tokenizer, processor)
+
+
+def _in_eight_bits(auto: Any, source: str, device: torch.device) -> tuple[Any, str]:
+    """The network, and the name of its format. Loaded in the checkpoint's own, weights are mapped and not yet read."""
+    if not eight_bit.is_available(device):
+        raise SetupError(
+            "--dtype int8 runs on x86 CPUs with AVX2",
+            "on one, add --device cpu; elsewhere serve a quantised model with llama-server and --llama URL",
+        )
+    network = auto.from_pretrained(source, dtype="auto").eval()
+    name = eight_bit.shrink(network, _dtype("auto", device))
+    try:
+        with torch.inference_mode():
+            network(input_ids=torch.tensor([[1, 2]]), use_cache=False)
+    except (AttributeError, RuntimeError):  # some families' code reads a layer's weights itself
+        raise SetupError(f"{source} cannot run in int8", "leave out --dtype, or serve it with --llama URL") from None
+    return network, name
 
 
 def _processor(source: str) -> Any | None:

@@ -1,0 +1,93 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from oneletter.engines.embedded.engine import EmbeddedEngine
+from oneletter.errors import SetupError
+from oneletter.settings import Settings
+from tests.support.asking import QUEUE, decide, request
+from tests.support.servers import ROOT, client, shim_process
+
+torch = pytest.importorskip("torch")
+pytestmark = [pytest.mark.model, pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="x86 only")]
+
+SIZES = {"vocab_size": 128, "hidden_size": 128, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 32}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+
+
+def relative_error(found, exact):
+    return ((found.float() - exact).norm(dim=-1) / exact.norm(dim=-1)).max().item()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_an_outlier_costs_little_and_no_token_rounds_another(dtype):
+    from oneletter.engines.embedded.eight_bit import EightBitLinear
+
+    torch.manual_seed(0)
+    linear, inputs = torch.nn.Linear(512, 128).requires_grad_(False), torch.randn(6, 512)
+    inputs[:, 7], linear.weight[:, 7] = 100, 0  # rounded as it stands, the rest would be 45% off
+    inputs[0] *= 1000
+    inputs[1] = 0
+    layer = EightBitLinear(linear, 63, dtype, dtype)
+    assert relative_error(layer(inputs), linear(inputs)) < 0.1
+    assert torch.equal(layer(inputs)[2:3], layer(inputs[2:3]))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"tie_word_embeddings": True}),
+        ("qwen2", {}),
+        ("gemma3_text", {}),
+        ("qwen3_5_text", {"layer_types": ["linear_attention", "full_attention"]}),
+    ],
+)
+def test_a_checkpoint_in_eight_bits_stays_close_to_itself(tmp_path, family, settings):
+    import transformers
+
+    from oneletter.engines.embedded.eight_bit import EightBitLinear, shrink
+
+    torch.manual_seed(0)
+    auto, ids = transformers.AutoModelForCausalLM, torch.arange(1, 40)[None]
+    original = auto.from_config(transformers.AutoConfig.for_model(family, **SIZES | settings)).eval().bfloat16()
+    original.save_pretrained(tmp_path)
+    with torch.no_grad():
+        exact = auto.from_pretrained(tmp_path, dtype=torch.float32)(input_ids=ids).logits
+        for network, dtype in ((auto.from_pretrained(tmp_path), torch.float32), (original, torch.bfloat16)):
+            shrink(network, dtype)  # one is mapped from its file, and one is not
+            assert sum(isinstance(each, EightBitLinear) for each in network.modules()) >= 14
+            assert relative_error(network(input_ids=ids).logits, exact) < 0.08
+
+
+def test_a_cpu_without_vnni_does_not_overflow():
+    script = """
+import torch, transformers
+from oneletter.engines.embedded.eight_bit import shrink
+from tests.engines.test_eight_bit import SIZES, relative_error
+torch.manual_seed(0)
+network, ids = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES)), torch.arange(1, 40)[None]
+with torch.no_grad():
+    exact = network(input_ids=ids).logits
+    print(shrink(network, torch.float32), relative_error(network(input_ids=ids).logits, exact) < 0.08)
+"""
+    older = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
+    ran = subprocess.run([sys.executable, "-c", script], env=older, cwd=ROOT, capture_output=True, text=True)
+    assert ran.stdout == "int8 with 7-bit activations True\n", ran.stderr
+
+
+def test_the_server_names_its_format(embedded, small_model):
+    with (
+        shim_process("--model", small_model, "--dtype", "int8", "--device", "cpu") as server,
+        client(server.url) as shim,
+    ):
+        ours, plain = decide(shim, request(q=QUEUE)), decide(embedded, request(q=QUEUE))
+    assert ours["x_traits"]["dtype"].startswith("int8")
+    assert ours["x_fingerprint"] != plain["x_fingerprint"]
+    assert ours["answers"]["q"]["probabilities"] == pytest.approx(plain["answers"]["q"]["probabilities"], abs=0.15)
+
+
+async def test_another_device_is_told_what_to_do(small_model):
+    with pytest.raises(SetupError, match="int8 runs on x86 CPUs"):
+        await EmbeddedEngine.load(Settings(model=small_model, dtype="int8", device="meta"))
