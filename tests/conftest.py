@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.fixtures import fake, fake_url, shim, start_shim  # noqa: F401
+from tests.support.llama import llama_server
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
@@ -25,6 +26,12 @@ def no_encoder_download(request, monkeypatch):
 @pytest.fixture
 def shim_url(shim):  # noqa: F811
     return str(shim.base_url).rstrip("/")
+
+
+@pytest.fixture
+def llama_url():
+    with llama_server() as url:
+        yield url
 
 
 @pytest.fixture(scope="session")

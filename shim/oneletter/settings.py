@@ -16,11 +16,12 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM3-3B"
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="SHIM_", env_ignore_empty=True, frozen=True)
 
-    vllm: str | None = Field(
-        default=None, description="vLLM's address: its root, /v1 or chat URL. Without it, the embedded engine runs."
+    vllm: str | None = Field(default=None, description="vLLM's address: its root, /v1 or chat URL.")
+    llama: str | None = Field(
+        default=None, description="llama-server's address. Without it or vLLM's, the embedded engine runs."
     )
     model: str | None = Field(
-        default=None, description=f"The model. Default: the one that vLLM serves, or {DEFAULT_MODEL} when embedded."
+        default=None, description=f"The model. Default: the one being served, or {DEFAULT_MODEL} when embedded."
     )
     backends: Path | None = Field(default=None, description="A file that maps model names to back ends.")
     profile: Path | None = Field(default=None, description="A profile from `calibrate` or `temperatures`.")
@@ -38,6 +39,7 @@ class Settings(BaseSettings):
     access_log: bool = Field(default=True, description="Log one line a request.")
 
     vllm_api_key: SecretStr | None = Field(default=None, description="The key that vLLM asks for.")
+    llama_api_key: SecretStr | None = Field(default=None, description="The key that llama-server asks for.")
     timeout: float = Field(default=180, gt=0, description="Seconds to wait for one call to the engine.")
     min_context: int = Field(default=4096, ge=0, description="Refuse to serve a model with a shorter context.")
     top_logprobs: int = Field(
@@ -78,6 +80,10 @@ class Settings(BaseSettings):
     none_of_these: bool = Field(default=False, description="Add the extra option, unless the request says otherwise.")
 
     @property
+    def engine_url(self) -> str | None:
+        return self.vllm or self.llama
+
+    @property
     def on_loopback(self) -> bool:
         try:
             return ipaddress.ip_address(self.host).is_loopback
@@ -92,11 +98,16 @@ def spellings(name: str) -> tuple[str, str]:
 
 def load_settings(**given: Any) -> Settings:
     """The values given (None is not given), then the environment, then the defaults."""
+    given = {name: value for name, value in given.items() if value is not None}
+    if "vllm" in given or "llama" in given:  # either flag overrides the other's variable too
+        given = {"vllm": None, "llama": None} | given
     try:
-        settings = Settings(**{name: value for name, value in given.items() if value is not None})
+        settings = Settings(**given)
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
         raise UsageError("{} ({}): {}".format(*spellings(str(first["loc"][0])), first["msg"])) from None
+    if settings.vllm and settings.llama:
+        raise UsageError("--vllm (SHIM_VLLM) and --llama (SHIM_LLAMA) name two engines", "keep one, or use --backends")
     if settings.overflow_status not in (400, 422):
         raise UsageError("{} ({}) must be 422 or 400".format(*spellings("overflow_status")))
     if settings.api_key is not None and not reveal(settings.api_key):

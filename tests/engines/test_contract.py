@@ -9,6 +9,7 @@ from oneletter.decide.readout.template import build_template
 from oneletter.decide.readout.tokenizer import PlainTokenizer
 from oneletter.engines.embedded.engine import EmbeddedEngine
 from oneletter.engines.engine import Prompt
+from oneletter.engines.llama.engine import LlamaEngine
 from oneletter.engines.vllm.engine import VllmEngine
 from oneletter.letters.control import is_control
 from oneletter.settings import Settings
@@ -78,10 +79,12 @@ def test_vllm_reports_what_it_found_cached(vllm):
     assert len(prompt) - 32 <= second["prompt_tokens_details"]["cached_tokens"] < len(prompt)
 
 
-@pytest.mark.parametrize("kind", [*VLLMS, pytest.param("embedded", marks=pytest.mark.model)])
+@pytest.mark.parametrize("kind", [*VLLMS, "llama", pytest.param("embedded", marks=pytest.mark.model)])
 async def test_an_engine_keeps_to_the_seam(request, kind, small_model):
     if kind == "embedded":
         engine = await EmbeddedEngine.load(Settings(model=small_model))
+    elif kind == "llama":
+        engine = LlamaEngine(request.getfixturevalue("llama_url"), Settings())
     else:
         engine = VllmEngine(request.getfixturevalue(f"{kind}_url"), Settings())
     try:

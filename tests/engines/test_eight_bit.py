@@ -77,12 +77,14 @@ with torch.no_grad():
     assert ran.stdout == "int8 with 7-bit activations True\n", ran.stderr
 
 
-def test_the_server_names_its_format(embedded, small_model):
+def test_the_server_warms_up_and_names_its_format(embedded, small_model):
     with (
         shim_process("--model", small_model, "--dtype", "int8", "--device", "cpu") as server,
         client(server.url) as shim,
     ):
+        assert "fit in the SDKs' 10 s" in server.output() or "fits in the SDKs' 10 s" in server.output()
         ours, plain = decide(shim, request(q=QUEUE)), decide(embedded, request(q=QUEUE))
+    assert ours["usage"]["x_cached_tokens"] > 0  # its first caller finds the system turn computed
     assert ours["x_traits"]["dtype"].startswith("int8")
     assert ours["x_fingerprint"] != plain["x_fingerprint"]
     assert ours["answers"]["q"]["probabilities"] == pytest.approx(plain["answers"]["q"]["probabilities"], abs=0.15)

@@ -125,7 +125,7 @@ def test_the_sample_of_version_1_opens(monkeypatch):
     ("text", "said"),
     [
         ("", "not a back ends file"),
-        ("version: 2", "upgrade oneletter"),
+        ("version: 3", "upgrade oneletter"),
         ("version: 1\nmodels: {}", "models: Dictionary should have at least 1"),
         ("version: 1\nmodels: {a: {kind: clef, url: h}, a: {kind: clef, url: h}}", "appears twice"),
         ("version: 1\nmodels: {a: {kind: cleff, url: h}}", "models.a.kind"),

@@ -6,10 +6,13 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.live
-def test_jevcompat_passes_every_must_and_should_with_and_without_a_key(start_shim, live_url, tmp_path):
-    for key in (None, "a-key"):
-        url = str(start_shim(vllm=live_url, api_key=key, timeout=600).base_url).rstrip("/")
+@pytest.mark.parametrize(
+    ("engine", "keys"), [pytest.param("vllm", [None, "a-key"], marks=pytest.mark.live), ("llama", ["a-key"])]
+)
+def test_jevcompat_passes_every_must_and_should(request, start_shim, tmp_path, engine, keys):
+    behind = {"vllm": None, engine: request.getfixturevalue("live_url" if engine == "vllm" else "llama_url")}
+    for key in keys:
+        url = str(start_shim(**behind, api_key=key, timeout=600).base_url).rstrip("/")
         report = tmp_path / f"{key}.json"
         command = [Path(sys.executable).with_name("jevcompat"), "test", url, "--json", report, "--timeout", "600"]
         ran = subprocess.run([*command, *(["--key", key] if key else [])], capture_output=True, text=True)

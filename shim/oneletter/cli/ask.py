@@ -27,7 +27,7 @@ _SHOWN_OPTIONS = 10
 
 
 @app.command()
-@with_settings("vllm", "model", "profile")
+@with_settings("vllm", "llama", "model", "profile")
 def ask(
     settings: Settings,
     state: Annotated[str, typer.Argument(help="The text to decide about; - reads standard input.")],
@@ -41,8 +41,8 @@ def ask(
 ) -> None:
     """Make one decision.
 
-    It asks --endpoint, or runs --vllm or --model in this process. Given none of them, it asks the server on
-    127.0.0.1:8009, and runs the embedded engine if there is no such server.
+    It asks --endpoint, or runs --vllm, --llama or --model in this process. Given none of them, it asks the server
+    on 127.0.0.1:8009, and runs the embedded engine if there is no such server.
     """
     if bool(questions) == bool(question or option or level):
         raise UsageError(
@@ -75,9 +75,9 @@ def _question(instructions: str | None, options: list[str], levels: list[str]) -
 
 
 async def _decide(request: Request, settings: Settings, endpoint: str | None, key: str | None) -> Reply:
-    if endpoint and (settings.vllm or settings.profile):
-        stderr.print("--vllm and --profile are not used: the server at --endpoint answers with its own.")
-    if endpoint or not (settings.vllm or settings.model or settings.profile or settings.backends):
+    if endpoint and (settings.engine_url or settings.profile):
+        stderr.print("--vllm, --llama and --profile are not used: the server at --endpoint answers with its own.")
+    if endpoint or not (settings.engine_url or settings.model or settings.profile or settings.backends):
         try:
             async with open_decider(Server(endpoint or DEFAULT_ENDPOINT, key)) as server:
                 return await server.decide(request)

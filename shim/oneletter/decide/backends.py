@@ -11,8 +11,8 @@ from oneletter.files import check_version, expanded, read_document
 from oneletter.http import root_url
 from oneletter.wire.request import MAX_LEVELS, MAX_OPTIONS, MAX_QUESTIONS, validate
 
-VERSION = 1
-Kind = Literal["readout", "systemone", "clef", "decide"]
+VERSION = 2  # it adds the kind llama
+Kind = Literal["readout", "llama", "systemone", "clef", "decide"]
 
 _ONLY_FOR: dict[str, tuple[Kind, ...]] = {
     "revision": ("systemone", "clef", "decide"),
@@ -59,7 +59,7 @@ class Backend(_Entry):
 
 
 class _File(_Entry):
-    version: Literal[1]
+    version: Literal[1, 2]
     models: dict[Annotated[str, StringConstraints(min_length=1)], Backend] = Field(min_length=1)
 
 

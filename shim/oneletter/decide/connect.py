@@ -12,6 +12,7 @@ from oneletter.decide.backends import Backend, load_backends
 from oneletter.decide.decider import Decider
 from oneletter.decide.gates.own import OwnGates
 from oneletter.decide.keeper import Keeper
+from oneletter.decide.llama import OnLlama
 from oneletter.decide.readout.readout import Readout
 from oneletter.decide.readout.truncating import Truncating
 from oneletter.decide.remote import Remote
@@ -44,7 +45,7 @@ Target = Server | Settings
 
 @asynccontextmanager
 async def open_decider(target: Target, keeper: Keeper | None = None) -> AsyncIterator[Decider]:
-    """A vLLM may still be loading when this yields. An embedded model has been downloaded and loaded."""
+    """A remote engine may still be loading when this yields. An embedded model has been downloaded and loaded."""
     decider: Decider
     profiled: list[str] = []
     if isinstance(target, Server):
@@ -75,7 +76,7 @@ def for_a_job(settings: Settings) -> Settings:
 
 async def running_instead(target: Target) -> str | None:
     """The address of a server on this machine, where `target` would load a model of its own beside it."""
-    if isinstance(target, Server) or target.vllm or target.backends or target.no_model:
+    if isinstance(target, Server) or target.engine_url or target.backends or target.no_model:
         return None
     url = f"http://127.0.0.1:{target.port}"
     with suppress(OneletterError):
@@ -96,6 +97,8 @@ async def _remote(server: Server) -> Decider:
 
 
 async def _readout(settings: Settings) -> Decider:
+    if settings.llama:
+        return OnLlama(settings.llama, settings)
     engine = VllmEngine(settings.vllm, settings) if settings.vllm else await EmbeddedEngine.load(settings)
     return Truncating(Readout(engine, settings))
 
@@ -118,8 +121,8 @@ def _gated(
 
 
 def _alone(settings: Settings, keeper: Keeper | None) -> Decider:
-    if settings.vllm or settings.backends:
-        raise UsageError("--no-model excludes --vllm and --backends", "keep one")
+    if settings.engine_url or settings.backends:
+        raise UsageError("--no-model excludes --vllm, --llama and --backends", "keep one")
     profile = _load(settings.profile, alone=True)
     if profile is None:
         raise UsageError("--no-model needs a --profile", "make one with `oneletter calibrate --steps encoder`")
@@ -129,11 +132,11 @@ def _alone(settings: Settings, keeper: Keeper | None) -> Decider:
 async def _route(settings: Settings, path: Path, keeper: Keeper | None) -> tuple[Router, list[str]]:
     """The router, and the names of its models that have a profile. Each model has gates of its own."""
     backends = load_backends(path)
-    if settings.vllm and settings.model in backends:
-        raise UsageError(f"{settings.model} names both the model of --vllm and one in {path}", "drop or rename one")
-    if not settings.vllm and settings.model not in (None, *backends):
+    if settings.engine_url and settings.model in backends:
+        raise UsageError(f"{settings.model} names both the engine's model and one in {path}", "drop or rename one")
+    if not settings.engine_url and settings.model not in (None, *backends):
         raise UsageError(f"{path} has no model {settings.model}", f"--model may be {', '.join(backends)}")
-    default = None if settings.vllm else settings.model or next(iter(backends))
+    default = None if settings.engine_url else settings.model or next(iter(backends))
     profiles = {name: _load(backend.profile) for name, backend in backends.items() if backend.profile}
     given = _load(settings.profile)
     if given and (owner := given.profile.model if given.profile.model in backends else default):
@@ -149,10 +152,12 @@ async def _route(settings: Settings, path: Path, keeper: Keeper | None) -> tuple
 
 
 def _open(backend: Backend, settings: Settings) -> Decider:
-    if backend.kind != "readout":
+    if backend.kind not in ("readout", "llama"):
         from oneletter.decide.relays import open_relay
 
         return open_relay(backend, settings)
-    key = backend.key()  # never SHIM_VLLM_API_KEY, which belongs to another server
-    own = settings.model_copy(update={"model": backend.model, "vllm_api_key": SecretStr(key) if key else None})
+    key = SecretStr(backend.key() or "")  # never SHIM_VLLM_API_KEY or its like, which belong to another server
+    own = settings.model_copy(update={"model": backend.model, "vllm_api_key": key, "llama_api_key": key})
+    if backend.kind == "llama":
+        return OnLlama(backend.url, own)
     return Truncating(Readout(VllmEngine(backend.url, own), own))

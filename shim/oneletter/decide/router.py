@@ -12,7 +12,13 @@ from oneletter.wire.request import Request
 # What the SDKs and the code written for hosted services send when their users have chosen nothing.
 # Gateways put their providers' names first. The last two are how benchmark harnesses name this server.
 _HOSTED = re.compile(r"([\w.~-]+[/:]){0,3}(jev(-(latest|preview|\d+\.\d+(\.\d+)?))?|gpt-\d.*)|oneletter|swanone")
-_IN_THE_FILE = {"SHIM_VLLM_API_KEY": "its key_env", "SHIM_VLLM": "its url", "SHIM_MODEL": "its model"}
+_IN_THE_FILE = {
+    "SHIM_VLLM_API_KEY": "its key_env",
+    "SHIM_LLAMA_API_KEY": "its key_env",
+    "SHIM_VLLM": "its url",
+    "SHIM_LLAMA": "its url",
+    "SHIM_MODEL": "its model",
+}
 
 
 def names_no_model(name: str) -> bool:

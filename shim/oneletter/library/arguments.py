@@ -20,6 +20,7 @@ _ARGUMENTS = ("endpoint", "prefix", "max_error", "holdout", "person_cost", "budg
 _FLAGS = {spellings(name)[0]: f"{name}=" for name in (*Settings.model_fields, *_ARGUMENTS)} | {
     "--column": "columns=",
     "--vllm URL": "vllm=URL",
+    "--llama URL": "llama=URL",
     "--reads": "out=",
     "run `oneletter calibrate`": "call calibrate()",
     "`oneletter calibrate`": "calibrate()",
@@ -47,7 +48,7 @@ def target_from(endpoint: str | None, api_key: str | None, given: Mapping[str, A
     if unknown := given.keys() - Settings.model_fields.keys():
         raise UsageError(f"connect() has no argument {min(unknown)}", "it takes endpoint, api_key and the settings")
     settings = load_settings(**given)
-    chosen = given.keys() - {"timeout"} or settings.vllm or settings.model or settings.backends
+    chosen = given.keys() - {"timeout"} or settings.engine_url or settings.model or settings.backends
     if endpoint is None and chosen:
         return for_a_job(settings)
     if unused := given.keys() - {"model", "profile", "timeout"}:

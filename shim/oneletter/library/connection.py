@@ -147,13 +147,14 @@ def connect(
     endpoint: str | None = None,
     *,
     vllm: str | None = None,
+    llama: str | None = None,
     model: str | None = None,
     profile: FileName | None = None,
     api_key: str | None = None,
     progress: bool = True,
     **settings: Any,
 ) -> Connection:
-    """Ask the server at `endpoint`; or decide in this process, reading from a `vllm` or loading a `model`.
+    """Ask the server at `endpoint`; or decide here, from a `vllm`, a `llama` server or a `model` that is loaded.
 
     Given none of them, it asks the server on 127.0.0.1:8009. Nothing is reached or loaded before the first call.
     `settings` are those of `oneletter serve`, such as `dtype` and `timeout`.
@@ -161,13 +162,15 @@ def connect(
         with oneletter.connect(vllm="http://127.0.0.1:8890", profile="profile.json") as decider:
             decider.decide(state, questions).answers["team"].x_gate
     """
-    return Connection(endpoint, api_key, progress, {"vllm": vllm, "model": model, "profile": profile, **settings})
+    named = {"vllm": vllm, "llama": llama, "model": model, "profile": profile}
+    return Connection(endpoint, api_key, progress, named | settings)
 
 
 def connect_async(
     endpoint: str | None = None,
     *,
     vllm: str | None = None,
+    llama: str | None = None,
     model: str | None = None,
     profile: FileName | None = None,
     api_key: str | None = None,
@@ -179,7 +182,8 @@ def connect_async(
     async with oneletter.connect_async("http://127.0.0.1:8009") as decider:
         reply = await decider.decide(state, questions)
     """
-    return AsyncConnection(endpoint, api_key, progress, {"vllm": vllm, "model": model, "profile": profile, **settings})
+    named = {"vllm": vllm, "llama": llama, "model": model, "profile": profile}
+    return AsyncConnection(endpoint, api_key, progress, named | settings)
 
 
 def _wait(future: Future[T]) -> T:

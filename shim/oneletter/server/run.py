@@ -28,6 +28,7 @@ from oneletter.server.app import create_app
 from oneletter.server.connection import KEEP_ALIVE_S, BoundedProtocol
 from oneletter.server.metrics import SHARED_FOLDER_VARIABLE
 from oneletter.server.record import prepare_log
+from oneletter.server.warm_up import warm_up
 from oneletter.settings import Settings
 
 _YOUNG_OBJECTS = 20_000
@@ -41,7 +42,7 @@ _EXAMPLE = {
 def serve(settings: Settings) -> None:
     if not (settings.on_loopback or settings.api_key or settings.allow_open):
         raise UsageError(f"anyone who can reach {settings.host} could use it", "set SHIM_API_KEY, or pass --allow-open")
-    if settings.workers > 1 and not (settings.vllm or settings.backends or settings.no_model):
+    if settings.workers > 1 and not (settings.engine_url or settings.backends or settings.no_model):
         raise UsageError("each worker would load its own copy of the embedded model", "use --workers with --vllm")
     if settings.record:
         prepare_log(settings.record)
@@ -96,14 +97,16 @@ def _loop_factory() -> Callable[[], asyncio.AbstractEventLoop] | None:
 
 
 async def _serve(settings: Settings, listener: socket.socket, announce: bool) -> None:
-    keeper = Keeper()
+    keeper, remote = Keeper(), settings.engine_url or settings.backends
     async with open_decider(settings, keeper) as decider:
-        if settings.profile or not (settings.vllm or settings.backends):
+        if settings.profile or not remote:
             try:
                 await decider.describe()
             except OneletterError as error:  # a remote engine may yet come up or be mended; these two will not
-                if isinstance(error, ProfileMismatch) or not (settings.vllm or settings.backends):
+                if isinstance(error, ProfileMismatch) or not remote:
                     raise
+        if not (remote or settings.no_model):
+            print(await warm_up(decider), flush=True)
         app = create_app(settings, decider, keeper)
         config = uvicorn.Config(
             app,

@@ -3,6 +3,7 @@
 from oneletter.concurrency import Shared
 from oneletter.engines.confirming import Lookout
 from oneletter.engines.engine import Model, ModelInfo, require_context
+from oneletter.engines.makers import LLAMA, VLLM, maker, wrong_server
 from oneletter.engines.vllm.model import VllmModel
 from oneletter.engines.vllm.replies import ServedModel, ServedModels, parse
 from oneletter.engines.vllm.tenure import LOOK_TIMEOUT_S, Tenure
@@ -48,6 +49,8 @@ class VllmEngine:
             raise EngineUnreachable(
                 f"the engine (vLLM) is not reachable at {self._http.url}", "wait for it to load, or check SHIM_VLLM"
             ) from None
+        if maker(response) == LLAMA:
+            raise wrong_server(self._http.url, LLAMA, VLLM)
         if response.status >= 500:  # a router's word that vLLM is down; what comes back may differ in any way
             self._doubt()
         listed, tenure = self._pick(parse(ServedModels, response).data), self._lookout.seen
