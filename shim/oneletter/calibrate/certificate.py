@@ -17,23 +17,24 @@ from oneletter.decide.gates.profile import Certificate
 from oneletter.wire.reply import Bound
 
 CONFIDENCE = 0.95
+RISK = 1 - CONFIDENCE
 _THRESHOLDS = 40
 _ROUNDING = 1e-9
 _QUANTILES = (np.arange(8) + 0.5) / 8
 _DEVIATIONS = np.linspace(-1.5, 1.5, 5)
 
 
-def rows_needed(max_error: float) -> int:
+def rows_needed(max_error: float, risk: float = RISK) -> int:
     """The fewest answers that can show the bound, which they do only if none is wrong."""
-    return math.ceil(math.log(1 - CONFIDENCE) / math.log1p(-max_error))
+    return math.ceil(math.log(risk) / math.log1p(-max_error))
 
 
-def errors_allowed(rows: int, max_error: float) -> Ints:
+def errors_allowed(rows: int, max_error: float, risk: float = RISK) -> Ints:
     """For 0 to `rows` answers, the most wrong ones that still show the bound; -1 where even none would not."""
     allowed = np.empty(rows + 1, dtype=np.int64)
     most = -1
     for count in range(rows + 1):
-        if bdtr(most + 1, count, max_error) <= 1 - CONFIDENCE:
+        if bdtr(most + 1, count, max_error) <= risk:
             most += 1
         allowed[count] = most
     return allowed
@@ -88,9 +89,11 @@ def _chance_to_pass(doubt: Floats, rows: int, allowed: Ints) -> float:
     return float(np.where(most < 0, 0, passing).mean())
 
 
-def certify(thresholds: Sequence[float], top: Floats, wrong: Flags, max_error: float) -> Certificate | None:
-    """The last threshold before the first that fails on the held-out rows."""
-    allowed = errors_allowed(len(top), max_error)
+def certify(
+    thresholds: Sequence[float], top: Floats, wrong: Flags, max_error: float, risk: float = RISK
+) -> Certificate | None:
+    """The last threshold before the first that fails on the held-out rows. `risk` is this test's part of the 5%."""
+    allowed = errors_allowed(len(top), max_error, risk)
     bound = Bound(max_error=max_error, confidence=CONFIDENCE, rows=len(top))
     certificate = None
     for threshold in thresholds:

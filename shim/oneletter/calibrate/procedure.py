@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from oneletter.calibrate.certificate import certify, errors_allowed, plan_thresholds, rows_needed
+from oneletter.calibrate.certificate import RISK, certify, errors_allowed, plan_thresholds, rows_needed
 from oneletter.calibrate.fitting import MIN_ROWS, Fit, Ints, fit_correction
 from oneletter.calibrate.heads import Embedded, fit_blend, fit_encoder
 from oneletter.calibrate.policy import Answers, Forecast, Policy, Reads, cheapest, forecast_policies, replay
@@ -15,6 +15,9 @@ from oneletter.decide.gates.ladder import EncoderStage, Flags, Hunch, ReadStage,
 from oneletter.decide.gates.profile import Certificate
 from oneletter.wire.reply import ReadStep, Step
 from oneletter.wire.request import Options
+
+SKIPPED = -1
+"""The label of a row that its labeller passed over. No answer equals it, so any answer is wrong."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Goal:
     """How many plain reads it is worth to spare a person one row."""
     budget: float | None = None
     """The most computed tokens a row, in plain reads."""
+    risk: float = RISK
+    """The chance of a false certificate that this test may take."""
 
 
 @dataclass(frozen=True)
@@ -42,11 +47,15 @@ class Evidence:
     """What each step was read with."""
     plain_read: float | None = None
     """Its price in tokens, where it is known without that step's reads."""
+    certifying: Flags | None = None
+    """The rows to test on, where they were fixed before they were labelled. Such a row's label may be SKIPPED."""
 
     def __getitem__(self, rows: Flags | Ints) -> "Evidence":
         steps = {step: reads[rows] for step, reads in self.steps.items()}
         embedded = self.embedded[rows] if self.embedded else None
-        return replace(self, labels=self.labels[rows], fair=self.fair[rows], steps=steps, embedded=embedded)
+        certifying = None if self.certifying is None else self.certifying[rows]
+        labels, fair = self.labels[rows], self.fair[rows]
+        return replace(self, labels=labels, fair=fair, steps=steps, embedded=embedded, certifying=certifying)
 
     def answers(self, reads: Reads) -> Answers:
         return Answers.of(reads, self.labels, self.outcomes)
@@ -106,18 +115,23 @@ class Outcome:
     """Why nothing is certified."""
 
 
-def calibrate(evidence: Evidence, goal: Goal) -> Outcome:
-    held = evidence.fair & (evidence.fair.cumsum() <= goal.holdout * evidence.fair.sum())
-    shortfall = _too_little(evidence, int(held.sum()), goal)
+def calibrate(evidence: Evidence, goal: Goal, barred: str | None = None) -> Outcome:
+    """`barred` is a reason, known beforehand, why these rows can certify nothing."""
+    held = evidence.certifying
+    if held is None:
+        held = evidence.fair & (evidence.fair.cumsum() <= goal.holdout * evidence.fair.sum())
+    shortfall = barred or _too_little(evidence, int(held.sum()), goal)
     if shortfall is None:
         learned, test = learn(evidence[~held], goal, int(held.sum())), evidence[held]
-        allowed = errors_allowed(len(test.labels), goal.max_error)
+        allowed = errors_allowed(len(test.labels), goal.max_error, goal.risk)
         thresholds = plan_thresholds(learned.answers.gating, learned.answers.wrong, allowed, len(evidence.outcomes))
         after = learned.answer(test)
-        if certificate := certify(thresholds, after.gating, after.wrong, goal.max_error):
+        if certificate := certify(thresholds, after.gating, after.wrong, goal.max_error, goal.risk):
             return Outcome(evidence.outcomes, learned, evidence.baseline, test.uncorrected(), after, certificate)
         shortfall = _too_wrong(after.wrong[after.gating >= thresholds[0]], goal)
-    learned = learn(evidence, goal, int(held.sum()))  # nothing is certified, so no row needs keeping apart
+    if evidence.certifying is not None:  # they are to be tested on again, among more
+        evidence = evidence[~held]
+    learned = learn(evidence, goal, int(held.sum()))
     before = evidence[_telling(evidence)].uncorrected()
     return Outcome(evidence.outcomes, learned, evidence.baseline, before, learned.answers, shortfall=shortfall)
 
@@ -158,7 +172,7 @@ def learn(evidence: Evidence, goal: Goal, held: int) -> Learned:
         stages[step] = ReadStage(step=step, options=options, correction=fits[step].correction, blend=blend)
     before = sample.uncorrected()
     plain_read = evidence.plain_read or (float(before.tokens.mean()) if before else 0)
-    estimates = forecast_policies(alone, joined, errors_allowed(held, goal.max_error), plain_read)
+    estimates = forecast_policies(alone, joined, errors_allowed(held, goal.max_error, goal.risk), plain_read)
     policy = cheapest(
         estimates,
         rows=len(sample.labels),
@@ -173,22 +187,25 @@ def learn(evidence: Evidence, goal: Goal, held: int) -> Learned:
 
 
 def _too_little(evidence: Evidence, held: int, goal: Goal) -> str | None:
-    fair, needed = evidence.labels[evidence.fair], rows_needed(goal.max_error)
+    fair = evidence.labels[evidence.fair & (evidence.labels != SKIPPED)]
+    needed = rows_needed(goal.max_error, goal.risk)
+    in_all = math.ceil(needed / goal.holdout) if evidence.certifying is None else 2 * needed
     need = (
-        f"a bound of {as_given(goal.max_error)} needs at least {math.ceil(needed / goal.holdout)} distinct rows "
+        f"a bound of {as_given(goal.max_error)} needs at least {in_all} distinct rows "
         f"({needed} held out, all right), and more if the model makes mistakes"
     )
     if not len(fair):
         return f"rows picked for review are not a fair sample; drawn at random, {need}"
     if len(set(fair.tolist())) == 1:
         return f"every row has the label {evidence.outcomes[fair[0]]!r}; with at least two labels among them, {need}"
-    return f"there are {len(fair)} rows, and {need}" if held < needed else None
+    return f"there are {evidence.fair.sum()} rows, and {need}" if held < needed else None
 
 
 def _too_wrong(wrong: Flags, goal: Goal) -> str:
+    needed = rows_needed(goal.max_error, goal.risk)
     return (
         f"{wrong.sum()} of the {len(wrong)} surest held-out answers were wrong, which does not show "
-        f"{as_given(goal.max_error)} (that takes {rows_needed(goal.max_error)} with none wrong, and more with some); "
+        f"{as_given(goal.max_error)} (that takes {needed} with none wrong, and more with some); "
         "label more rows or accept more error"
     )
 

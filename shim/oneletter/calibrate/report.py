@@ -10,7 +10,7 @@ import numpy as np
 from oneletter.calibrate.certificate import CONFIDENCE
 from oneletter.calibrate.job import Lesson, Result
 from oneletter.calibrate.policy import Answers, Forecast
-from oneletter.calibrate.procedure import Outcome, as_given
+from oneletter.calibrate.procedure import SKIPPED, Outcome, as_given
 from oneletter.decide.gates.correction import Kind
 from oneletter.decide.gates.ladder import EncoderStage, Stage
 from oneletter.errors import printable
@@ -121,7 +121,8 @@ def _by_option(outcome: Outcome) -> list[OptionFigures]:
     after = outcome.after
     acted = after.gating >= (outcome.certificate.act if outcome.certificate else np.inf)
     kinds = (np.ones_like(acted), ~after.wrong, acted, acted & after.wrong)
-    counts = [np.bincount(after.labels[rows], minlength=len(outcome.outcomes)).tolist() for rows in kinds]
+    known = after.labels != SKIPPED
+    counts = [np.bincount(after.labels[rows & known], minlength=len(outcome.outcomes)).tolist() for rows in kinds]
     return [OptionFigures(*each) for each in zip(outcome.outcomes, *counts, strict=True)]
 
 
