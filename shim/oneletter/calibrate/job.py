@@ -1,7 +1,7 @@
 """A whole calibration: read what is missing, calibrate each question, and assemble the profile."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,6 +10,7 @@ import numpy as np
 from oneletter.calibrate.examples import Sample
 from oneletter.calibrate.heads import Embedded, own_words
 from oneletter.calibrate.journal import ReadsFile, Source, open_reads
+from oneletter.calibrate.keeping import other_questions
 from oneletter.calibrate.prices import affordable, quote
 from oneletter.calibrate.procedure import Evidence, Goal, Outcome, calibrate
 from oneletter.calibrate.reading import Allowance, Query, identify, missing, queries, read_all, recall
@@ -17,13 +18,19 @@ from oneletter.decide.decider import Decider
 from oneletter.decide.gates.embedder import embed_all
 from oneletter.decide.gates.encoder import DEFAULT_ENCODER, MAX_CHARACTERS, Encoder, EncoderPin
 from oneletter.decide.gates.profile import Calibrated, Profile, question_digest
+from oneletter.decide.gates.terms import instructions_digest
 from oneletter.decide.retrying import RETRY_FOR_S, Retrying
+from oneletter.decide.worded import Worded
 from oneletter.errors import EngineError, EngineUnreachable, SetupError, UsageError, printable
 from oneletter.progress import SILENT, Progress
 from oneletter.wire.reply import ReadStep
 from oneletter.wire.request import Question
 
 _NAMED = 5
+_ECHO = (
+    "The model's plain answer is the label on every row. If the labels came from it, this certificate is empty: "
+    "have people label a sample, or use --match."
+)
 
 Asked = dict[str, dict[ReadStep, Query]]
 
@@ -72,7 +79,9 @@ class Calibration:
         encoder = await self._encoder(progress)
         if self.effort.needs_model:
             retrying = Retrying(decider, self.retry_for_s, progress, resumes=True)
-            await self.read(retrying, progress, goal.budget, encoder=encoder is not None)
+            kept = earlier and any(each.reads for each in other_questions(earlier, self.questions))
+            wording = earlier.fingerprint if earlier and kept else None  # a profile has one, for all its questions
+            await self.read(retrying, progress, goal.budget, encoder=encoder is not None, fingerprint=wording)
         embeddings = await self.embed(encoder, progress) if encoder else None
         return await asyncio.to_thread(self.fit, goal, earlier, embeddings)
 
@@ -89,11 +98,21 @@ class Calibration:
         return Embeddings(encoder.pin, questions)
 
     async def read(
-        self, decider: Decider, progress: Progress = SILENT, budget: float | None = None, *, encoder: bool = False
+        self,
+        decider: Decider,
+        progress: Progress = SILENT,
+        budget: float | None = None,
+        *,
+        encoder: bool = False,
+        fingerprint: str | None = None,
     ) -> None:
-        """Make the reads that the file lacks. If it lacks none, the server need not be there."""
+        """Make the reads that the file lacks. If it lacks none, the server need not be there.
+
+        They are in the wording that has `fingerprint`, or else in that of the file's own reads.
+        """
         examples = {name: sample.examples for name, sample in self.samples.items()}
         with open_reads(self.reads) as journal:
+            decider = Worded(decider, fingerprint or (journal.source.fingerprint if journal.source else None))
             try:
                 source = await identify(decider, self.model)
             except (EngineError, SetupError) as error:
@@ -177,13 +196,17 @@ class Calibration:
     ) -> Lesson:
         question, sample = self.questions[name], self.samples[name]
         embedded = embeddings.questions[name] if embeddings else None
-        evidence, too_long = recall(question, sample.examples, asked, journal, embedded)
+        evidence, too_long = recall(question, sample.examples, asked, journal, embedded, drawn=bool(sample.headway))
         notes = _notes(sample, evidence, [example.where for example in too_long])
         if journal and journal.source:
             evidence = replace(evidence, plain_read=journal.price(self._plain(name, journal.source).key))
             if spared := [step for step in self.effort.options(question, journal.source) if step not in asked]:
                 notes.append(f"Not read, as too dear for the budget: {', '.join(spared)}.")
-        outcome = calibrate(evidence, goal)
+        if sample.headway and sample.headway.filled:
+            goal = replace(goal, risk=sample.headway.filled.risk)
+        outcome = calibrate(evidence, goal, sample.barred)
+        if outcome.certificate and (plain := evidence.uncorrected()) and plain.accuracy == 1:
+            notes.append(_ECHO)
         calibrated = Calibrated(
             id=name,
             digest=question_digest(question),
@@ -191,11 +214,13 @@ class Calibration:
             confirm=(1 + 1 / len(question.outcomes)) / 2,  # halfway from a blind guess to certainty
             certificate=outcome.certificate,
             stages=outcome.learned.stages,
+            instructions=instructions_digest(question),
+            state=sample.form,
         )
         return Lesson(calibrated, outcome, notes)
 
 
-def _some(names: list[str]) -> str:
+def _some(names: Sequence[str]) -> str:
     more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
     return ", ".join(map(printable, names[:_NAMED])) + more
 
@@ -206,13 +231,19 @@ def _notes(sample: Sample, evidence: Evidence, too_long: list[str]) -> list[str]
     embedded, thoughts = evidence.embedded, evidence.steps.get("reason")
     late = int(thoughts.late.sum()) - (len(too_long) if embedded else 0) if thoughts else 0
     unembedded = int((~embedded.vectors.any(axis=1)).sum()) if embedded else 0
+    conflicts = sample.conflicts
     notes = {
         f"Repeated rows, each counted once: {sample.duplicates}. The bound is on distinct texts.": sample.duplicates,
-        f"Repeats with another label, where the first label stands: {_some(sample.conflicts)}.": sample.conflicts,
-        f"Rows picked for review, which fed the correction and not the certificate: {picked}.": picked,
+        f"Repeats with another label, where the commonest stands and a tie goes by lot: {_some(conflicts)}.": conflicts,
+        f"Rows that differ only in {_some(sample.ignored)} count as repeats; name what matters with --column.": (
+            sample.ignored
+        ),
+        f"Rows picked for review, which fed the correction and not the certificate: {picked}.": (
+            picked and not sample.barred
+        ),
         f"{'Too long' if embedded else 'Left out as too long'} for the model: {_some(too_long)}.": too_long,
         f"Rows past the encoder's {MAX_CHARACTERS:,} characters, which it never answers: {unembedded}.": unembedded,
         f"No row is labelled {_some(unseen)}; a correction learns to avoid what it never sees.": unseen,
         f"Rows on which reasoning ran out of time: {late}.": late,
     }
-    return [note for note, applies in notes.items() if applies]
+    return [*(note for note, applies in notes.items() if applies), *sample.notes]

@@ -1,15 +1,19 @@
 """The files that a calibration leaves: the profile, and beside it the reads and the report."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
 from oneletter.calibrate.job import Result
+from oneletter.calibrate.keeping import with_earlier
 from oneletter.calibrate.report import write_report
 from oneletter.decide.gates.profile import Profile, load_profile, save_profile
 from oneletter.errors import UsageError
 from oneletter.files import check_outputs
+from oneletter.progress import Progress
+from oneletter.tables.edits import copy_beside
+from oneletter.tables.table import listed
 
 
 @dataclass(frozen=True)
@@ -29,9 +33,29 @@ class Outputs:
         check_outputs([profile, reads, report], inputs)
         return cls(profile, reads, report, to_be_replaced(profile))
 
-    def write(self, result: Result) -> None:
-        save_profile(result.profile, self.profile)
+    def write(self, result: Result, progress: Progress) -> Result:
+        """Gives the result with the profile as it was written."""
+        result = replace(result, profile=update_profile(result.profile, self.profile, progress))
         write_report(result, self.report)
+        return result
+
+    def advice(self, result: Result) -> str:
+        serve = f"oneletter serve --profile {self.profile}{' --no-model' if result.profile.stands_alone else ''}"
+        return f"Wrote {self.profile} and {self.report}. Serve it with: {serve}"
+
+
+def update_profile(profile: Profile, path: Path, progress: Progress) -> Profile:
+    """Write it, with the other questions that the file has by now."""
+    profile, kept, lost = with_earlier(profile, to_be_replaced(path))
+    if kept:
+        progress.say(f"Keeping the other questions of {path} as they were: {listed([each.id for each in kept])}.")
+    if lost:
+        progress.say(
+            f"Calibrate these again, since they were made with another model or encoder, or as a set: "
+            f"{listed([each.id for each in lost])}. The earlier profile is kept as {copy_beside(path)}."
+        )
+    save_profile(profile, path)
+    return profile
 
 
 def to_be_replaced(path: Path) -> Profile | None:

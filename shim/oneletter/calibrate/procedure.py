@@ -11,6 +11,7 @@ from oneletter.calibrate.fitting import MIN_ROWS, Fit, Ints, fit_correction
 from oneletter.calibrate.heads import Embedded, fit_blend, fit_encoder
 from oneletter.calibrate.policy import Answers, Forecast, Policy, Reads, cheapest, forecast_policies, replay
 from oneletter.decide.gates.correction import Floats
+from oneletter.decide.gates.drift import usual_traffic
 from oneletter.decide.gates.ladder import EncoderStage, Flags, Hunch, ReadStage, Stage
 from oneletter.decide.gates.profile import Certificate
 from oneletter.wire.reply import ReadStep, Step
@@ -31,6 +32,8 @@ class Goal:
     """The most computed tokens a row, in plain reads."""
     risk: float = RISK
     """The chance of a false certificate that this test may take."""
+    suspends: bool = True
+    """Whether the server's alarm turns `act` into `confirm`."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +130,8 @@ def calibrate(evidence: Evidence, goal: Goal, barred: str | None = None) -> Outc
         thresholds = plan_thresholds(learned.answers.gating, learned.answers.wrong, allowed, len(evidence.outcomes))
         after = learned.answer(test)
         if certificate := certify(thresholds, after.gating, after.wrong, goal.max_error, goal.risk):
+            usual = usual_traffic(after.top.tolist(), _unfamiliar(learned.stages[0], test))
+            certificate = certificate.model_copy(update={"usual": usual, "suspends": goal.suspends})
             return Outcome(evidence.outcomes, learned, evidence.baseline, test.uncorrected(), after, certificate)
         shortfall = _too_wrong(after.wrong[after.gating >= thresholds[0]], goal)
     if evidence.certifying is not None:  # they are to be tested on again, among more
@@ -134,6 +139,12 @@ def calibrate(evidence: Evidence, goal: Goal, barred: str | None = None) -> Outc
     learned = learn(evidence, goal, int(held.sum()))
     before = evidence[_telling(evidence)].uncorrected()
     return Outcome(evidence.outcomes, learned, evidence.baseline, before, learned.answers, shortfall=shortfall)
+
+
+def _unfamiliar(first: Stage, evidence: Evidence) -> int:
+    if isinstance(first, EncoderStage) and evidence.embedded:
+        return int(first.judge(evidence.embedded.vectors).unfamiliar.sum())
+    return 0
 
 
 def _telling(evidence: Evidence) -> Flags:

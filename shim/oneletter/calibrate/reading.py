@@ -11,7 +11,7 @@ from oneletter.calibrate.examples import Example
 from oneletter.calibrate.heads import Embedded
 from oneletter.calibrate.journal import Read, ReadsFile, Source
 from oneletter.calibrate.policy import Reads
-from oneletter.calibrate.procedure import Evidence
+from oneletter.calibrate.procedure import SKIPPED, Evidence
 from oneletter.concurrency import for_each
 from oneletter.decide.decider import Decider
 from oneletter.decide.gates.correction import normalised
@@ -164,10 +164,13 @@ def recall(
     asked: Mapping[ReadStep, Query],
     journal: ReadsFile | None,
     embedded: Embedded | None = None,
+    *,
+    drawn: bool = False,
 ) -> tuple[Evidence, list[Example]]:
     """The evidence, and the examples that the server refuses as too long.
 
     Those are left out, unless there is an encoder: it may answer them, so the certificate must count them.
+    `drawn` says that the examples know which of them certify.
     """
     steps = {
         step: _stacked([journal.reads[each.key, query.key] for each in examples], question, query, journal)
@@ -177,10 +180,12 @@ def recall(
     too_long = [
         each for each in examples if journal and not all(journal.answered((each.key, q.key)) for q in asked.values())
     ]
-    labels = np.array([question.outcomes.index(example.label) for example in examples])
+    places = {outcome: index for index, outcome in enumerate(question.outcomes)}
+    labels = np.array([places.get(example.label, SKIPPED) for example in examples])
     fair = np.array([example.fair for example in examples])
     options = {step: query.options for step, query in asked.items()}
-    evidence = Evidence(question.outcomes, labels, fair, steps, embedded, options)
+    certifying = np.array([example.certifying for example in examples]) if drawn else None
+    evidence = Evidence(question.outcomes, labels, fair, steps, embedded, options, certifying=certifying)
     if embedded or not too_long:
         return evidence, too_long
     if len(too_long) == len(examples):

@@ -37,7 +37,7 @@ def rounds(most: int | None = None) -> Iterator[Round]:
 
 
 @dataclass(frozen=True)
-class Standing:
+class Headway:
     """How far the labelling of one question has come."""
 
     certifying: int
@@ -48,7 +48,7 @@ class Standing:
     ahead: Round | None
 
     @classmethod
-    def of(cls, reached: Sequence[Mark]) -> "Standing":
+    def of(cls, reached: Sequence[Mark]) -> "Headway":
         places = sorted(mark.place for mark in reached if mark.purpose == "certify")
         filled = ahead = None
         for each in rounds(len(places) if any(mark.last for mark in reached) else None):

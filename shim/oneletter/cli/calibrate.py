@@ -14,7 +14,7 @@ from oneletter.batch.run import Pace
 from oneletter.calibrate.examples import read_samples
 from oneletter.calibrate.job import Calibration, Result
 from oneletter.calibrate.matching import Matched, Matching
-from oneletter.calibrate.outputs import Outputs
+from oneletter.calibrate.outputs import Outputs, update_profile
 from oneletter.calibrate.procedure import Goal
 from oneletter.calibrate.reading import DEFAULT_STEPS, Allowance
 from oneletter.calibrate.report import figures, summary
@@ -22,7 +22,6 @@ from oneletter.calibrate.temperatures import temperatures_section, write_tempera
 from oneletter.calibrate.wishes import goal_from, matching_from, steps_from
 from oneletter.cli.flags import AsJson, Columns, Endpoint, Key, QuestionsFile, RetryFor, flag, stdout, with_hints
 from oneletter.decide.connect import DEFAULT_ENDPOINT, Server, open_decider
-from oneletter.decide.gates.profile import save_profile
 from oneletter.errors import UsageError
 from oneletter.progress import Progress, stderr
 from oneletter.report.blocks import as_text
@@ -53,7 +52,7 @@ async def _match(
         raise UsageError(f"{outputs.profile} holds a certificate, which --match would lose", "give another --out")
     async with open_decider(server) as decider:
         found = await matching.profile(job, decider, effort, outputs.reads, pace, Progress())
-    save_profile(found.profile, outputs.profile)
+    update_profile(found.profile, outputs.profile, Progress())
     return found
 
 
@@ -135,15 +134,14 @@ def calibrate(
     samples = read_samples(table, reviews, questions, column or [])
     job = Calibration(questions, samples, outputs.reads, effort, model, concurrency, retry_for)
     result = asyncio.run(_run(job, server, goal, outputs))
-    outputs.write(result)
+    result = outputs.write(result, Progress())
     report = outputs.report
     if as_json:
         found = {f.calibrated.id: asdict(figures(f.outcome)) | {"notes": f.notes} for f in result.findings}
         print(json.dumps({"max_error": goal.max_error, "profile": str(out), "report": str(report), "questions": found}))
     else:
         stdout.print(as_text([summary(finding, goal.max_error) for finding in result.findings]))
-    alone = " --no-model" if result.profile.stands_alone else ""
-    stderr.print(f"Wrote {out} and {report}. Serve it with: oneletter serve --profile {out}{alone}")
+    stderr.print(outputs.advice(result))
 
 
 @app.command()

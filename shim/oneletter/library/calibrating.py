@@ -7,13 +7,12 @@ from pathlib import Path
 
 from oneletter.calibrate.examples import read_samples
 from oneletter.calibrate.job import Calibration, Result
-from oneletter.calibrate.outputs import Outputs, to_be_replaced
+from oneletter.calibrate.outputs import Outputs, update_profile
 from oneletter.calibrate.procedure import Goal
 from oneletter.calibrate.reading import DEFAULT_STEPS, Allowance
 from oneletter.calibrate.report import Figures, figures, summary
 from oneletter.calibrate.wishes import goal_from, steps_from
 from oneletter.decide.decider import Decider
-from oneletter.decide.gates.profile import save_profile
 from oneletter.files import check_outputs, expanded
 from oneletter.library.arguments import FileName, Rewording
 from oneletter.progress import Progress
@@ -25,8 +24,9 @@ from oneletter.wire.request import Question
 class CalibrationResult:
     """What was learned. Printed, it is the command's summary; `questions` has the figures of its `--json`."""
 
-    def __init__(self, result: Result) -> None:
+    def __init__(self, result: Result, progress: Progress) -> None:
         self._result = result
+        self._progress = progress
         self.questions: dict[str, Figures] = {each.calibrated.id: figures(each.outcome) for each in result.findings}
 
     def save(self, path: FileName) -> None:
@@ -34,8 +34,7 @@ class CalibrationResult:
         file = expanded(os.fspath(path))
         with Rewording(settings_are_ours=False).errors():
             check_outputs([file])
-            to_be_replaced(file)
-            save_profile(self._result.profile, file)
+            update_profile(self._result.profile, file, self._progress)
 
     def __repr__(self) -> str:
         text = as_text([summary(each, self._result.goal.max_error) for each in self._result.findings])
@@ -70,5 +69,5 @@ async def calibrate_rows(
     job = Calibration(questions, samples, reads, allowance, model, retry_for_s=retry_for)
     result = await job.run(decider, goal, progress, outputs.earlier if outputs else None)
     if outputs:
-        await asyncio.to_thread(outputs.write, result)
-    return CalibrationResult(result)
+        await asyncio.to_thread(outputs.write, result, progress)
+    return CalibrationResult(result, progress)

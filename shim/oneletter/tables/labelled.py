@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from oneletter.errors import UsageError
 from oneletter.tables.cells import as_text
-from oneletter.tables.labels import Labels
+from oneletter.tables.labels import Labels, UnknownLabels
 from oneletter.tables.state import States, is_blank
 from oneletter.tables.table import Row, Table
 from oneletter.wire.request import Question, Text
@@ -19,19 +19,30 @@ class LabelledRow(NamedTuple):
 
 
 def labelled_rows(
-    table: Table, questions: Mapping[str, Question], columns: Sequence[str], *, partial: bool = False
+    table: Table,
+    questions: Mapping[str, Question],
+    columns: Sequence[str],
+    *,
+    partial: bool = False,
+    unknown: UnknownLabels | None = None,
 ) -> Iterator[LabelledRow]:
-    """A labelled row cannot be skipped without changing the score, so one that cannot be asked is refused."""
+    """A labelled row cannot be skipped without changing the score, so one that cannot be asked is refused.
+
+    Bad labels are refused together after the last row, unless the caller gathers them in `unknown`.
+    """
     label_columns = {index for name in questions for index in table.find_all(name)}
     for column in columns:
         if label_columns.intersection(table.find_all(column)):
             raise UsageError(f"--column {column!r} holds the labels", "name the column with the text")
     states, labels = States(table, columns, questions=questions), Labels(table, questions, partial=partial)
+    met = unknown or UnknownLabels(questions)
     for row in table.rows():
-        found = LabelledRow(row, states.of(row), labels.of(row))
+        found = LabelledRow(row, states.of(row), labels.of(row, met))
         if found.labels:
             _check_askable(found.state, table.where(row))
         yield found
+    if unknown is None:
+        met.check()
 
 
 def _check_askable(state: Text, where: str) -> None:

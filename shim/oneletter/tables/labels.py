@@ -1,15 +1,19 @@
 """Labels as people type them."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
 
 from oneletter.errors import UsageError
 from oneletter.tables.cells import as_text, fold, unguard
+from oneletter.tables.review import Suggestions
 from oneletter.tables.table import Row, Table, listed
 from oneletter.unicode import normalize
 from oneletter.wire.request import Question, Score
 
 _SIDES = {"yes": ("y", "true", "t", "1"), "no": ("n", "false", "f", "0")}
+_LABELS_NAMED = 100
+_PLACES_NAMED = 10
 _WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0{1,2}")
 _LEADING_NUMBER = re.compile(r"[(\[+]?(-?\d+(?:[.,]\d+)?)")
 
@@ -74,31 +78,77 @@ def level_names(question: Question) -> dict[int, str]:
     }
 
 
+def label_names(question: Question) -> dict[str, str]:
+    """What to offer a person for each outcome: a level goes by its description, where that reads back as it."""
+    names = {outcome: outcome for outcome in question.outcomes}
+    if isinstance(question, Score):
+        parse = label_parser(question)
+        names |= {level: text for text, level in _described(question) if 0 < len(text) <= 80 and parse(text) == level}
+    return names | {str(level): name for level, name in level_names(question).items()}
+
+
+class UnknownLabels:
+    """Those met so far, so that one run names them all. A `tolerated` one stands as it was typed."""
+
+    def __init__(self, questions: Mapping[str, Question], *, tolerated: bool = False) -> None:
+        self._questions = questions
+        self.tolerated = tolerated
+        self._places: dict[tuple[str, str], list[str]] = {}
+
+    def add(self, name: str, text: str, where: str) -> None:
+        self._places.setdefault((name, text.strip()), []).append(where)
+
+    def check(self) -> None:
+        if not self._places:
+            return
+        lines = [
+            f"{_some(places)}: {listed([text])} is not a label for {name!r}"
+            for (name, text), places in islice(self._places.items(), _LABELS_NAMED)
+        ]
+        if len(self._places) > _LABELS_NAMED:
+            lines.append(f"and {len(self._places) - _LABELS_NAMED:,} other texts are not; is that the right column")
+        names = dict.fromkeys(name for name, _ in self._places)
+        fixes = [_allowed(self._questions[name]) + (f" for {name!r}" if len(names) > 1 else "") for name in names]
+        raise UsageError("\n".join(lines), f"use {', and '.join(fixes)}")
+
+
+def _some(places: Sequence[str]) -> str:
+    more = len(places) - _PLACES_NAMED
+    return ", ".join(places[:_PLACES_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def _allowed(question: Question) -> str:
+    if names := level_names(question):
+        return f"one of {listed(list(names.values()))}, since this scale has numbers of its own"
+    if isinstance(question, Score):
+        return f"a level from 0 to {len(question.criteria) - 1}, or its description"
+    return f"one of {listed(question.outcomes)}"
+
+
 class Labels:
     """The labels of a table that has a column under each question's id. With `partial`, under at least one."""
 
     def __init__(self, table: Table, questions: Mapping[str, Question], *, partial: bool = False) -> None:
         self._table = table
         self._questions = questions
+        self._suggestions = Suggestions(table)
         found = [name for name in questions if table.find_all(name)]
         self.ids = tuple(found if partial and found else questions)
         self._columns = {name: (table.index(name), label_parser(questions[name])) for name in self.ids}
 
-    def of(self, row: Row) -> dict[str, str]:
-        """Each question's outcome. A question whose cell is empty is left out."""
-        labels = {}
+    def of(self, row: Row, unknown: UnknownLabels | None = None) -> dict[str, str]:
+        """Each question's outcome, where its cell is not empty. A bad label goes to `unknown`, or else is refused."""
+        labels, met = {}, unknown or UnknownLabels(self._questions)
         for name, (index, parse) in self._columns.items():
-            if (text := row.text(index)).strip():
-                if (outcome := parse(text)) is None:
-                    raise self._unknown(row, name, text)
+            text = row.text(index) if row.text(index).strip() else self._suggestions.typed_over(row, name)
+            if text is None:
+                continue
+            if (outcome := parse(text)) is not None:
                 labels[name] = outcome
+            elif met.tolerated:
+                labels[name] = text
+            else:
+                met.add(name, text, self._table.where(row))
+        if unknown is None:
+            met.check()
         return labels
-
-    def _unknown(self, row: Row, name: str, text: str) -> UsageError:
-        question = self._questions[name]
-        allowed = f"one of {listed(question.outcomes)}"
-        if names := level_names(question):
-            allowed = f"one of {listed(list(names.values()))}, since this scale has numbers of its own"
-        elif isinstance(question, Score):
-            allowed = f"a level from 0 to {len(question.criteria) - 1}, or its description"
-        return UsageError(f"{self._table.where(row)}: {listed([text])} is not a label for {name!r}", f"use {allowed}")

@@ -14,7 +14,8 @@ from oneletter.tables.table import Row, Table, listed
 VERSION = 1
 DRAWN = f"oneletter_sample_v{VERSION}"
 _ANY_VERSION = re.compile(r"oneletter_sample_v(\d{1,9})")
-_MARK = re.compile(r'(\d{1,9}) (fit|certify|picked)( last)?(?: skipped (\["(?:[^"\\]|\\.)*"(?:, "(?:[^"\\]|\\.)*")*\]))?')
+_NAME = r'"(?:[^"\\]|\\.)*"'
+_MARK = re.compile(rf"(\d{{1,9}}) (fit|certify|picked)( last)?(?: skipped (\[{_NAME}(?:, {_NAME})*\]))?")
 _PUT_BACK = "put it back from an earlier copy, with its labels empty if need be"
 
 Purpose = Literal["fit", "certify", "picked"]

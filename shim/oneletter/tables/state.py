@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from oneletter.errors import UsageError
 from oneletter.tables.cells import Cell, Formatted, as_text, fold, is_empty, unguard
 from oneletter.tables.review import is_review, review_columns
+from oneletter.tables.sample import DRAWN, is_sample
 from oneletter.tables.table import Row, Table
 from oneletter.unicode import normalize
 from oneletter.wire.request import Text
@@ -20,12 +21,13 @@ class States:
         review = is_review(table)
         self.columns = columns
         self._typed = table.kind in _TYPED
-        self._guarded = review and table.kind in ("csv", "tsv")
+        self._guarded = (review or is_sample(table)) and table.kind in ("csv", "tsv")
         self._formats_shown = table.formats_shown
         if columns:
             self._fields = {name.strip(): table.indexes(name) for name in columns}
         else:
-            self._fields = _whole_row(table, review_columns(table, questions) if review else set(map(fold, questions)))
+            labels = review_columns(table, questions) if review else {DRAWN, *map(fold, questions)}
+            self._fields = _whole_row(table, labels)
         self._named = {key for key, indexes in self._fields.items() if table.columns[indexes[0]].strip()}
 
     def of(self, row: Row) -> Text:

@@ -2,8 +2,8 @@
 
 import csv
 import gzip
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TextIO
 
@@ -42,6 +42,8 @@ class Extension:
     kept: Sequence[str]
     added: Sequence[str]
     guard_formulas: bool = True
+    choices: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """What a workbook offers in those of `added` that people fill in."""
 
     def write(self, path: Path, rows: Iterable[Extended]) -> None:
         """The file appears whole or not at all."""
@@ -49,7 +51,8 @@ class Extension:
         with replacing(path) as draft:
             if kind == "xlsx":
                 cells = ([*row.cells, *added] for row, added in rows)
-                write_xlsx(draft, self.source.sheet, [*self.kept, *self.added], cells)
+                choices = {len(self.kept) + self.added.index(name): each for name, each in self.choices.items()}
+                write_xlsx(draft, self.source.sheet, [*self.kept, *self.added], cells, choices)
             elif kind == "parquet":
                 write_parquet(draft, self.source, [*self._keys(), *self.added], rows)
             elif kind in ("jsonl", "json"):

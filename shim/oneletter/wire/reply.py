@@ -53,6 +53,7 @@ class Extras(_Sent):
     x_omitted_tokens: int | None = Field(default=None, description="What `truncate` left out of the state.")
     x_gate: Gate | None = None
     x_certified: bool | None = None
+    x_uncertified: str | None = Field(default=None, description="How the request departs from what was calibrated.")
     x_bound: Bound | None = None
     x_suspended: bool | None = Field(default=None, description="Set where an alarm turned `act` into `confirm`.")
     x_agreement: Agreement | None = Field(default=None, description="Set where the encoder stood in for the model.")
@@ -166,6 +167,9 @@ class Card(_Sent):
         default={}, description="What else a profile is bound to: top-k reads, or a relay's checkpoint and window."
     )
     wordings: dict[str, str] = Field(default={}, description="The fingerprint under each `x_options.wording`.")
+    columns: dict[str, str] | None = Field(
+        default=None, description="By a question's digest, the one column whose text it was calibrated on."
+    )
     alarms: list[Alarm] | None = Field(default=None, description="Certificates whose traffic has drifted.")
     profile_problem: str | None = Field(default=None, description="Why a replaced profile was not taken up.")
     other_models: list[str] = Field(default=[], description="Further names that this server routes by.")

@@ -3,6 +3,7 @@
 from typing import NoReturn
 
 from oneletter.decide.gates.profile import Profile, question_digest
+from oneletter.decide.gates.terms import rewording
 from oneletter.errors import InvalidRequest, UsageError, printable
 from oneletter.wire.reply import Card, Limits
 from oneletter.wire.request import MAX_LEVELS, MAX_OPTIONS, MAX_QUESTIONS, Request
@@ -19,13 +20,16 @@ class NoModel:
                 "serve it with one, or make one for --no-model with `oneletter calibrate --steps encoder`",
             )
         self._encoder = profile.encoder
-        self._known = {policy.digest: policy.id for policy in profile.questions}
+        self._known = {policy.digest for policy in profile.questions}
+        self._ids = {policy.id: policy for policy in profile.questions}
 
     async def decide(self, request: Request) -> NoReturn:
         for name, question in request.questions.items():
             if question_digest(question) not in self._known:
-                ids = printable(", ".join(self._known.values()))
-                _refuse(("questions", name), f"answers only its profile's questions ({ids}), worded as they were then")
+                ids, then = printable(", ".join(self._ids)), self._ids.get(name)
+                so = f"answers only its profile's questions ({ids}), worded as they were then"
+                how = f"; {rewording(question, then.outcomes, then.instructions)}" if then else ""
+                _refuse(("questions", name), so + how)
         if request.images or request.assets:
             _refuse(("assets" if request.assets else "images",), "reads text only")
         _refuse(("x_options",), "cannot take steps that need one")

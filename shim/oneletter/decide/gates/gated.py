@@ -8,6 +8,7 @@ from oneletter.decide.gates.encoder import Encoder
 from oneletter.decide.gates.ladder import LADDER, EncoderStage, ReadStage
 from oneletter.decide.gates.preflight import check_all
 from oneletter.decide.gates.profile import Calibrated, Profile, question_digest
+from oneletter.decide.gates.terms import rewording, uncertified
 from oneletter.errors import ProfileMismatch
 from oneletter.letters.answers import build_answer
 from oneletter.settings import Settings, load_settings
@@ -43,6 +44,7 @@ class Gated(Wrapping):
         self._hash = profile.hash
         self._alone = profile.stands_alone
         self._policies = {policy.digest: policy for policy in profile.questions}
+        self._ids = {policy.id: policy for policy in profile.questions}
         self._card: Card | None = None
         self._embedder: Embedder | None = None
         if profile.encoder:
@@ -55,18 +57,29 @@ class Gated(Wrapping):
             return await self._inner.decide(request)
         if self._card is None:  # another model may not even take the policy's steps, and would say only that
             await self.describe(request.model)
+        if self._reworded(request.x_options):
+            return await self._inner.decide(request)
         return (await self._follow(request)).model_copy(update={"x_profile": self._hash})
 
     async def describe(self, model: str | None = None) -> Card:
         card = await self._inner.describe(model)
         self._check(card.model, card.fingerprint, card.traits)
         self._card = card
-        return card.model_copy(update={"settings": card.settings | {"profile": self._hash}})
+        columns = {
+            each.digest: each.state.column for each in self._profile.questions if each.state and each.state.column
+        }
+        return card.model_copy(update={"settings": card.settings | {"profile": self._hash}, "columns": columns or None})
 
     async def aclose(self) -> None:
         if self._embedder:
             await self._embedder.aclose()
         await self._inner.aclose()
+
+    def _reworded(self, asked: Options) -> bool:
+        """Whether the caller asks for another wording than the profile's, to which nothing in it applies."""
+        if asked.wording is None or self._card is None or self._alone:
+            return False
+        return self._card.wordings.get(asked.wording) != self._profile.fingerprint
 
     def _climbs(self, request: Request) -> dict[str, Ascent]:
         """The questions that can be answered just as they were in calibration."""
@@ -103,18 +116,26 @@ class Gated(Wrapping):
             for options, group in _waiting(climbs, step).items():
                 # A joint model's answer depends on the other questions, even on those that the encoder has settled.
                 sent = {name: climbs[name].question for name in (climbs if self._profile.joint else group)}
-                asked = options.model_copy(update={"priority": request.x_options.priority})
-                replies.append(await self._ask(request, sent, asked))
+                replies.append(await self._ask(request, sent, _for(request, options)))
                 for name, stage in group.items():
                     climbs[name].take_read(stage, replies[-1].answers[name])
         answers |= {name: climb.gated() for name, climb in climbs.items()}
-        answers = {name: answers[name] for name in request.questions}
+        answers = {name: self._honest(request, name, answers[name], climbs.get(name)) for name in request.questions}
         if not replies:
             assert self._card is not None
             origin = {"x_fingerprint": self._card.fingerprint, "x_traits": self._card.traits or None}
             return Reply(model=self._card.model, answers=answers, usage=_NO_READS).model_copy(update=origin)
         usage = sum((reply.usage for reply in replies), Usage())
         return replies[0].model_copy(update={"answers": answers, "usage": usage})
+
+    def _honest(self, request: Request, name: str, answer: Answer, climb: Ascent | None) -> Answer:
+        """Where the request is not what was calibrated, the answer promises nothing, and says why."""
+        why = None
+        if climb and climb.policy.state:
+            why = climb.policy.state.departure(request.state)
+        elif not climb and name in self._ids and question_digest(request.questions[name]) not in self._policies:
+            why = rewording(request.questions[name], self._ids[name].outcomes, self._ids[name].instructions)
+        return uncertified(answer, why) if why else answer
 
     async def _embed(self, request: Request, climbs: dict[str, Ascent]) -> None:
         """Once, for all the questions that start at the encoder."""
@@ -150,14 +171,18 @@ def _in_words(traits: Traits | None) -> str:
     return ", ".join(f"{name} {value}" for name, value in (traits or {}).items()) or "plain, exact reads"
 
 
+def _for(request: Request, stage: Options) -> Options:
+    """A stage's options, with what the caller still decides."""
+    return stage.model_copy(update={"priority": request.x_options.priority, "truncate": request.x_options.truncate})
+
+
 def _still_to_read(climbs: dict[str, Ascent], request: Request) -> dict[Options, dict[str, Question]]:
     """Every request that the climbs may come to."""
     groups: dict[Options, dict[str, Question]] = {}
     for name, climb in climbs.items():
         for stage in climb.policy.reads if climb.ahead else ():
             groups.setdefault(stage.options, {})[name] = climb.question
-    priority = {"priority": request.x_options.priority}
-    return {options.model_copy(update=priority): group for options, group in groups.items()}
+    return {_for(request, options): group for options, group in groups.items()}
 
 
 def _waiting(climbs: dict[str, Ascent], step: Step) -> dict[Options, dict[str, ReadStage]]:

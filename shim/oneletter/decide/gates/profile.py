@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 from oneletter.decide.gates.correction import Temperature
 from oneletter.decide.gates.encoder import EncoderPin
 from oneletter.decide.gates.ladder import LADDER, ReadStage, Stage
+from oneletter.decide.gates.terms import StateForm
 from oneletter.errors import InvalidRequest, UsageError
 from oneletter.files import check_version, digest, read_text, replacing
 from oneletter.wire.alarms import Usual
@@ -58,6 +59,8 @@ class Calibrated(_ProfilePart):
     id: str = Field(description="For people to read: a question is recognised by `digest` alone.")
     digest: str
     outcomes: tuple[str, ...] = Field(min_length=1)
+    instructions: str | None = Field(default=None, description="Their digest, to tell a caller what has changed.")
+    state: StateForm | None = None
     confirm: Probability
     certificate: Certificate | None = None
     match: Match | None = None
