@@ -155,6 +155,14 @@ def test_a_start_that_fails_still_leaves_its_report(world, monkeypatch):
     assert {"gpu", "image-files", "weights-pinned"} <= {each["check"] for each in report["findings"]}
 
 
+def test_a_report_leaves_out_what_the_shim_said_of_its_settings(world, monkeypatch):
+    monkeypatch.chdir(world.folder)
+    result = world.up(*H100, "--check", "--set", "shim.profile=/absent/private.json")
+    text = (world.folder / "oneletter-check-h100.json").read_text()
+    assert ("private" in result.last, "private" in text) == (True, False)
+    assert json.loads(text)["error"] == "the shim did not start"
+
+
 def test_a_tampered_overlay_is_rebuilt_before_it_is_mounted(world):
     world.docker(server=["false"])
     world.up(*H100)

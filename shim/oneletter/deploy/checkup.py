@@ -1,6 +1,7 @@
 """`up --check`: start a recipe, try it, and leave one file that its owner can send to a stranger."""
 
 import asyncio
+import re
 from contextlib import aclosing, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -18,6 +19,9 @@ from oneletter.http import Http
 from oneletter.progress import Progress
 from oneletter.settings import reveal
 
+# What follows these is another program's line, which may quote a setting's value. It stays on the terminal.
+_QUOTING = re.compile(r"(`docker \w+` failed|the shim did not start|the memory watch has ended): .*", re.DOTALL)
+
 
 def up_and_check(launcher: Launcher, plan: Plan, out: Path, progress: Progress) -> Trial:
     """A start that fails is the most useful to hear of, so the file is written then too."""
@@ -28,7 +32,7 @@ def up_and_check(launcher: Launcher, plan: Plan, out: Path, progress: Progress) 
         launcher.up(plan)
         asyncio.run(_try(plan, trial, facts, progress))
     except OneletterError as error:
-        facts["error"] = error.message
+        facts["error"] = _QUOTING.sub(r"\1", error.message)
         raise
     except BaseException as error:  # Ctrl-C, or a fault of ours, whose words we cannot vouch for
         facts["error"] = type(error).__name__

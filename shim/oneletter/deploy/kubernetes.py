@@ -17,7 +17,7 @@ from oneletter.deploy import overlay
 from oneletter.deploy.docker import GRACE_S, Container
 from oneletter.deploy.doctor.host import host_gib_for_table
 from oneletter.deploy.plan import Plan, backends_file, home
-from oneletter.deploy.recipe import Selection
+from oneletter.deploy.recipe import FORMAT_VERSION, Selection
 from oneletter.deploy.script import comment, header, left_out
 from oneletter.errors import UsageError
 from oneletter.files import digest, read_text, shipped
@@ -49,14 +49,11 @@ def manifests(plan: Plan, selection: Selection) -> str:
     _set_up_shim(objects["Deployment", "oneletter"]["spec"]["template"]["spec"], plan, configs["oneletter"])
     for (kind, name), each in objects.items():
         if kind in ("StatefulSet", "Deployment"):  # or a changed file would not restart the pods that read it
-            each["spec"]["template"]["metadata"].setdefault("annotations", {})["oneletter/config"] = digest(
-                configs[name]
-            )
+            annotations = each["spec"]["template"]["metadata"].setdefault("annotations", {})
+            annotations["oneletter/config"] = digest(configs[name])
     maps = [_object("ConfigMap", name, data=files) for name, files in configs.items()]
-    services = [_replica_service(name) for name in replicas]
-    return "\n".join(
-        [*_notes(plan), yaml.dump_all([*maps, *objects.values(), *services], Dumper=_Plain, sort_keys=False)]
-    )
+    everything = [*maps, *objects.values(), *map(_replica_service, replicas)]
+    return "\n".join([*_notes(plan), yaml.dump_all(everything, Dumper=_Plain, sort_keys=False)])
 
 
 class _Plain(yaml.SafeDumper):
@@ -93,7 +90,7 @@ def _replica_service(name: str) -> Manifest:
 def _recipe_file(plan: Plan) -> str:
     """With every switch and override applied, so that the pod needs none of this machine's recipe files."""
     settings = plan.recipe.model_dump(mode="json", exclude_defaults=True, exclude={"switches", "shim", "kubernetes"})
-    return yaml.safe_dump(settings, sort_keys=False)
+    return yaml.safe_dump(settings | {"version": FORMAT_VERSION}, sort_keys=False)
 
 
 def _set_up_vllm(spec: Manifest, plan: Plan, selection: Selection) -> None:

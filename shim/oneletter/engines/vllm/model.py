@@ -9,7 +9,7 @@ from dataclasses import replace
 from oneletter.budget import Budget, Share
 from oneletter.engines.engine import Chat, ModelInfo, Picture, Prompt, Reading, Thought, template_switches
 from oneletter.engines.vllm.replies import Completion, Detokenized, Tokenized, failure, is_busy, is_overflow, parse
-from oneletter.engines.vllm.tenure import Tenure
+from oneletter.engines.vllm.tenure import SHORT_PROMPT, Tenure
 from oneletter.errors import ContextOverflow, EngineError, EngineUnreachable, SetupError
 from oneletter.http import Http, Response
 from oneletter.letters.control import is_control
@@ -18,8 +18,6 @@ Body = dict[str, object]
 
 AFFINITY_HEADER = "X-Session-ID"
 _ID_CAPS = (256, 128)  # how many `logprob_token_ids` vLLM 0.35 and its predecessors take
-# Older vLLMs take a recurrent model's prompt of 1 token, or of 1 and a draft, for a decode step, and can give NaN.
-_PROBE = [1] * 24
 _PASSING_FAILURES = (429, 502, 503, 504)
 _THOUGHT_TIMEOUT_S = 86400  # a thought is bounded by its own deadline, which leaves the first answer standing
 _PICTURE_BYTES = 16 << 20  # on their way at once. Each call holds a few copies of its pictures.
@@ -45,7 +43,7 @@ class VllmModel:
         """Find out what this server really does: it ignores fields that it does not know, whatever its version."""
         for cap in _ID_CAPS:
             tokens = range(cap)
-            body = {"prompt": _PROBE, **self._one_token(), "logprobs": 0, "logprob_token_ids": list(tokens)}
+            body = {"prompt": SHORT_PROMPT, **self._one_token(), "logprobs": 0, "logprob_token_ids": list(tokens)}
             response = await self._post("/v1/completions", body)
             if response.status != 400:
                 break

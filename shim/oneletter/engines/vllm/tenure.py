@@ -12,7 +12,8 @@ Headers = Mapping[str, str] | None
 LOOK_TIMEOUT_S = 10
 _TRIES = 8  # to meet one replica again behind a router that ignores affinity
 _MOST_STAMPS = 1000
-_SHORT_PROMPT = [1] * 24  # a shorter one can leave NaN in a recurrent model's state
+# Older vLLMs take a recurrent model's prompt of 1 token, or of 1 and a draft, for a decode step, and can give NaN.
+SHORT_PROMPT = [1] * 24
 
 
 class Tenure:
@@ -67,5 +68,5 @@ class Tenure:
         return bool(listed) and await self.continues(listed[0], headers)
 
     async def _stamp(self, headers: Headers) -> str | None:
-        body = {"model": self.listed.id, "prompt": _SHORT_PROMPT, "max_tokens": 1}
+        body = {"model": self.listed.id, "prompt": SHORT_PROMPT, "max_tokens": 1}
         return parse(Completion, await self._http.post("/v1/completions", body, headers=headers)).system_fingerprint
