@@ -15,6 +15,8 @@ needs:
   capability: 8.0  # for bfloat16
 kubernetes:
   disk_gib: 130
+shim:
+  wording: pairs  # a large model reads a long list in one go
 args:
   load-format: safetensors
   safetensors-load-strategy: lazy  # reading the PLE table from disk needs memory-mapped shards

@@ -256,7 +256,7 @@ class TestLive:
 
     def test_a_sound_server_passes_every_check(self, examine):
         checks = ["model", "exposure", "context", "exact-reads", "thinking-off", "control-tokens", "opposites"]
-        checks += ["prefix-cache", "repeatability", "raw-logprobs", "cached-reads"]
+        checks += ["prefix-cache", "repeatability", "raw-logprobs", "cached-reads", "long-lists"]
         assert {check: each["status"] for check, each in examine(Attentive()).items()} == dict.fromkeys(checks, "ok")
 
     @pytest.mark.parametrize(
@@ -279,6 +279,13 @@ class TestLive:
         vars(fake := Attentive()).update(fault)
         report = examine(fake)
         assert said in caught(report, check, status) and faults(report) == {check}
+
+    def test_it_says_how_long_lists_should_be_read(self, examine, monkeypatch):
+        assert "pairs suits" in examine(Attentive())["long-lists"]["detail"]
+        vars(vague := Attentive()).update(mass=0.6)
+        assert "pages, the default, suit" in examine(vague)["long-lists"]["detail"]
+        monkeypatch.setenv("SHIM_WORDING", "pairs")
+        assert "--wording pages" in caught(examine(vague), "long-lists", "warn")
 
     def test_a_model_that_cannot_tell_opposites_apart(self, examine):
         assert "loaded wrongly" in caught(examine(FakeVllm()), "opposites")

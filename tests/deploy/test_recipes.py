@@ -33,6 +33,11 @@ def flag(made, name):
     return made.args[made.args.index(name) + 1] if name in made.args else None
 
 
+def test_flash_next_reads_a_long_list_at_once_and_other_models_in_pages():
+    wordings = {name: make_plan(load(Selection(name)), LAPTOP).shim.wording for name in names()}
+    assert {name for name in wordings if wordings[name] == "pairs"} == {"spark", "h100", "spark-filed", "h100-filed"}
+
+
 @pytest.mark.parametrize("name", names())
 def test_every_recipe_pins_its_weights_binds_loopback_and_writes_only_to_kernel_caches(name):
     made = container(name)

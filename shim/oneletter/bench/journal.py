@@ -79,13 +79,18 @@ def _cards_differ(old: Mapping[str, object], new: Mapping[str, object]) -> bool:
     return same_model and any(old[part] != new.get(part) for part in ("settings", "traits") if part in old)
 
 
+def _steps(manifest: Manifest) -> dict[str, object]:
+    """The options, less the wording: the fingerprint tells that, whether it was asked for or was the default."""
+    return {name: value for name, value in manifest.request_options.items() if name != "wording"}
+
+
 def _difference(old: Manifest, new: Manifest, *, answered: bool) -> str | None:
     """How two runs differ. Until something has answered, a wrong address or model name may still be put right."""
     known = bool(old.fingerprint and new.fingerprint)
     differences = {
         "other tasks": old.dataset_hash != new.dataset_hash,
         "another --method": answered and old.method != new.method,
-        "other --options": answered and old.request_options != new.request_options,
+        "other --options": answered and _steps(old) != _steps(new),
         "another --max-tokens": answered and old.max_tokens != new.max_tokens,
         "another --model": answered and old.requested_model != new.requested_model,
         "the options in another order": answered and old.requests_hash != new.requests_hash,

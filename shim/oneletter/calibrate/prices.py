@@ -38,7 +38,8 @@ async def quote(decider: Decider, query: Query, states: Sequence[Text], sharing:
             return None
         # A reread follows the read, which has left the state in the cache.
         share = 0 if options.reread else 1 if options.reason or options.layout == "options-first" else 1 / sharing
-        return seen.input_tokens - prefix - (1 - share) * seen.state_tokens
+        again = (seen.questions[query.name].pages or 0) if options.layout == "options-first" else 0  # after each page
+        return seen.input_tokens - prefix - (1 - share - again) * seen.state_tokens
 
     found = await all_of([partial(price, state) for state in states[:_ROWS_PRICED]], _AT_ONCE)
     if prices := [each for each in found if each is not None]:

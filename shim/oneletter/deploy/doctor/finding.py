@@ -34,6 +34,7 @@ Check = Literal[
     "thinking-off",
     "control-tokens",
     "opposites",
+    "long-lists",
     "prefix-cache",
     "repeatability",
     "raw-logprobs",

@@ -13,7 +13,7 @@ from oneletter.decide.connect import open_decider
 from oneletter.decide.decider import Decider
 from oneletter.decide.readout.readout import Readout
 from oneletter.decide.readout.tokenizer import PlainTokenizer
-from oneletter.deploy.doctor import caching, numbers
+from oneletter.deploy.doctor import caching, lists, numbers
 from oneletter.deploy.doctor.finding import Finding, judged
 from oneletter.deploy.doctor.flags import is_loopback
 from oneletter.deploy.doctor.probes import OPPOSITE, WARM_UP, Amending, ask
@@ -38,13 +38,15 @@ async def check_plan(plan: Plan, url: str | None = None) -> list[Finding]:
     url = url or plan.vllm_url
     if plan.recipe.relay:
         return await _collected(_relay_checks(root_url(url), plan.recipe))
-    return await check_vllm(url, plan.recipe.model, min_context=plan.shim.min_context)
+    return await check_vllm(url, plan.recipe.model, min_context=plan.shim.min_context, wording=plan.shim.wording)
 
 
-async def check_vllm(url: str, model: str | None, *, min_context: int | None = None) -> list[Finding]:
+async def check_vllm(
+    url: str, model: str | None, *, min_context: int | None = None, wording: str | None = None
+) -> list[Finding]:
     url, key = root_url(url), os.environ.get(KEY_VARIABLE) or None
     min_context = load_settings(min_context=min_context).min_context
-    settings = load_settings(model=model, vllm_api_key=key, min_context=0, timeout=_FIRST_READ_S)
+    settings = load_settings(model=model, vllm_api_key=key, min_context=0, timeout=_FIRST_READ_S, wording=wording)
     return await _collected(_checks(url, settings, min_context))
 
 
@@ -72,6 +74,7 @@ async def _checks(url: str, settings: Settings, min_context: int) -> AsyncIterat
         yield _thinking_off(await ask(readout, WARM_UP))
         yield await _control_tokens(model)
         yield await _opposites(readout)
+        yield await lists.long_lists(readout, settings.wording)
         yield await numbers.repeatability(readout)
         async for finding in caching.check_cache(readout, vllm):  # last, since a faulty cache can crash the engine
             yield finding
