@@ -29,7 +29,7 @@ from oneletter import cli
 from oneletter.calibrate.certificate import certify, errors_allowed, plan_thresholds
 from oneletter.calibrate.fitting import FOLDS, folds_of
 from oneletter.calibrate.heads import Embedded, own_words
-from oneletter.calibrate.procedure import Evidence, Goal, learn
+from oneletter.calibrate.procedure import Evidence, Goal, calibrate, learn
 from oneletter.decide.gates.encoder import DEFAULT_ENCODER, Encoder
 from oneletter.letters.answers import build_answer, softmax
 from oneletter.wire.reply import Card, Limits, Reply
@@ -185,6 +185,28 @@ def served(bench: Bench) -> Table:
     return table
 
 
+def draws(bench: Bench) -> Table:
+    """The share certified depends much on the draw. Replayed here, on all of test.csv, with no server."""
+    test, table = bench.evidence(bench.test), []
+    for holdout in (0.25, 0.5):
+        shares, errors = [], []
+        for seed in range(2 * DRAWS):
+            items = sorted(random.Random(seed).sample(bench.train, 3000), key=lambda item: example(item).likeness)
+            outcome = calibrate(bench.evidence(items), Goal(0.05, holdout))
+            answers = outcome.learned.answer(test)
+            acted = answers.gating >= (outcome.certificate.act if outcome.certificate else 2)
+            shares.append(acted.mean())
+            errors.append(answers.wrong[acted].sum() / max(acted.sum(), 1))
+        found = {
+            "Automated, mean": fmean(shares),
+            "Least": min(shares),
+            "Most": max(shares),
+            "Most wrong there": max(errors),
+        }
+        table.append({"Held out": f"{holdout:.0%}"} | {name: f"{share:.1%}" for name, share in found.items()})
+    return table
+
+
 def speed(bench: Bench) -> Table:
     """Each text goes to the bare encoder and then over HTTP, so that both meet the same load."""
     bare, whole = [], []
@@ -235,7 +257,7 @@ def match(bench: Bench) -> Table:
 
 
 EMBED = Encoder.embed
-PARTS = {each.__name__: each for each in (recorded_rows, ten_labels, served, speed, match)}
+PARTS = {each.__name__: each for each in (recorded_rows, ten_labels, served, draws, speed, match)}
 
 
 def main() -> None:

@@ -4,22 +4,22 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.linalg import eigh
 from scipy.optimize import minimize, minimize_scalar
 from scipy.special import log_softmax
 
 from oneletter.calibrate.fitting import FOLDS, MIN_ROWS, Ints, clearly_lower, folds_of, log_losses
 from oneletter.decide.gates.correction import Floats, centred, normalised
 from oneletter.decide.gates.encoder import Vectors, unit
-from oneletter.decide.gates.head import Blend, Familiar, Head, Packed
+from oneletter.decide.gates.head import Blend, Familiar, Head, Packed, features
 from oneletter.decide.gates.ladder import EncoderStage, Flags, Hunch
 from oneletter.letters.wording import option_texts
 from oneletter.wire.request import Noul, Question
 
 UNFAMILIAR_SHARE = 0.02
 """The share of texts from the fitting rows' own source that are given up as unfamiliar."""
-_PENALTIES = (0.3, 0.02)  # for noisy labels and for clean ones; between them, the temperature does the rest
-_BIAS_SCALE = 0.3  # the bias is a weight on this constant, so that the one penalty keeps it finite too
-_ITERATIONS = 80
+_PENALTIES = (0.15, 0.4, 1, 3, 10, 30)
+_EXTRA_A_DIMENSION, _MOST_EXTRA = 12, 4096
 _CENTRES = 48
 _ROWS_A_CENTRE = 6
 _LEAST_LIKENESS = 0.01
@@ -55,54 +55,52 @@ def fit_encoder(embedded: Embedded, targets: Floats) -> tuple[EncoderStage, Hunc
 
 
 def _fit_head(embedded: Embedded, targets: Floats) -> tuple[Head, Floats]:
-    """Logistic regression. Cross-validation chooses its penalty, and a temperature."""
+    """Ridge regression, which gives every row's leave-one-out answer in closed form, and then a temperature.
+
+    On banking intents it was a point more accurate than a logistic regression, and it is several times quicker.
+    """
     rows, outcomes = targets.shape
-    x = np.concatenate([embedded.vectors, embedded.names])
-    usable = x.any(axis=1)  # a row past the encoder's limit has nothing to teach
-    mean = x.sum(axis=0) / max(int(usable.sum()), 1)
-    x = np.column_stack([x - mean, np.full(len(x), _BIAS_SCALE)]).astype(np.float32)
-    y = np.concatenate([targets, np.eye(outcomes)[embedded.named]]).astype(np.float32)
-    folds = np.append(folds_of(targets.argmax(axis=1)), np.full(len(embedded.named), FOLDS))
-    logits = np.zeros((len(_PENALTIES), rows, outcomes))
-    for fold in range(FOLDS):
-        train, test = usable & (folds != fold), np.flatnonzero(folds == fold)
-        weights = None
-        for index, penalty in enumerate(_PENALTIES):
-            weights = _regress(x[train], y[train], penalty, weights)
-            logits[index, test] = x[test] @ weights
+    vectors = np.concatenate([embedded.vectors, embedded.names])
+    usable = vectors.any(axis=1)[:, None]  # a row past the encoder's limit has nothing to teach
+    mean = Packed.of(vectors.sum(axis=0, keepdims=True) / max(int(usable.sum()), 1))
+    x = features(vectors, mean.array, min(_EXTRA_A_DIMENSION * vectors.shape[1], _MOST_EXTRA))
+    x = np.concatenate([x, np.ones_like(x[:, :1])], axis=1) * usable
+    y = (np.concatenate([targets, np.eye(outcomes)[embedded.named]]) * usable).astype(np.float32)
+    axes, spread = _principal(x)
+    projected, squares = axes.T @ y, axes * axes
+
+    def tried(penalty: float) -> tuple[Vectors, Vectors]:
+        """By how much each row would be missed had it been left out, and the fit's weight on each row."""
+        kept = spread / (spread + penalty)
+        missed = y - axes @ (kept[:, None] * projected)
+        return (missed / (1 - squares @ kept)[:, None])[:rows], missed / penalty
+
+    errors, dual = min(map(tried, _PENALTIES), key=lambda found: float(np.square(found[0]).sum()))
+    unseen = (y[:rows] - errors).astype(np.float64)
     # The temperature makes a probability the chance of being the target's top, which is what a threshold needs.
-    tempered = [_temper(each, np.eye(outcomes)[targets.argmax(axis=1)]) for each in logits]
-    best = int(np.argmin([loss for loss, _ in tempered]))
-    sharpness = tempered[best][1]
-    weights = sharpness * _regress(x[usable], y[usable], _PENALTIES[best], None)
-    packed = Packed.of(weights[:-1].T)
-    bias = (_BIAS_SCALE * weights[-1] - packed.array @ mean).astype(np.float64)
-    return Head(weights=packed, bias=bias.round(_DIGITS).tolist()), normalised(sharpness * logits[best])
+    sharpness = _temper(unseen, np.eye(outcomes)[targets.argmax(axis=1)])
+    weights = sharpness * (dual.T @ x)
+    bias = weights[:, -1].astype(np.float64).round(_DIGITS).tolist()
+    return Head(mean=mean, weights=Packed.of(weights[:, :-1]), bias=bias), normalised(sharpness * unseen)
 
 
-def _regress(x: Vectors, y: Vectors, penalty: float, start: Vectors | None) -> Vectors:
-    shape = (x.shape[1], y.shape[1])
-
-    def objective(flat: Floats) -> tuple[float, Floats]:
-        weights = flat.reshape(shape).astype(np.float32)
-        logs = log_softmax(x @ weights, axis=1)
-        loss = penalty * (flat @ flat) / 2 - (y * logs).sum(dtype=np.float64)
-        return float(loss), (x.T @ (np.exp(logs) - y)).ravel() + penalty * flat
-
-    first = np.zeros(shape) if start is None else start.astype(np.float64)
-    options = {"maxiter": _ITERATIONS, "ftol": 1e-5, "maxcor": 5}
-    found = minimize(objective, first.ravel(), jac=True, method="L-BFGS-B", options=options)  # type: ignore[call-overload]
-    return np.asarray(found.x.reshape(shape), dtype=np.float32)
+def _principal(x: Vectors) -> tuple[Vectors, Vectors]:
+    """The eigenvectors and eigenvalues of x @ x.T, by way of the smaller of its two Gram matrices."""
+    few_rows = len(x) <= x.shape[1]
+    spread, axes = eigh(x @ x.T if few_rows else x.T @ x, driver="evd")
+    real = spread > 1e-6 * spread[-1]
+    spread, axes = spread[real], axes[:, real]
+    return (axes if few_rows else x @ axes / np.sqrt(spread)), spread
 
 
-def _temper(logits: Floats, targets: Floats) -> tuple[float, float]:
-    """The least log loss, and the factor on the logits that gives it. A prior keeps a few rows from moving it far."""
+def _temper(logits: Floats, targets: Floats) -> float:
+    """The factor on the logits with the least log loss. A prior keeps a few rows from moving it far."""
 
     def loss(log: float) -> float:
-        return float(log * log / 2 - (targets * log_softmax(math.exp(log) * logits, axis=1)).sum())
+        return float((log - 2) ** 2 / 2 - (targets * log_softmax(math.exp(log) * logits, axis=1)).sum())
 
-    found = minimize_scalar(loss, bounds=(-4, 3), method="bounded", options={"xatol": 0.01})
-    return float(found.fun), math.exp(found.x)
+    found = minimize_scalar(loss, bounds=(-2, 5), method="bounded", options={"xatol": 0.01})
+    return math.exp(found.x)
 
 
 def _fit_familiar(embedded: Embedded, labels: Ints) -> tuple[Familiar, Vectors]:

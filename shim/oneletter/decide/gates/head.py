@@ -1,8 +1,10 @@
 """What is learned on top of the encoder: what calibration fits and what the server applies are these functions."""
 
 import base64
+import hashlib
+import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Annotated, Self
 
 import numpy as np
@@ -11,7 +13,10 @@ from pydantic import BaseModel, Field, GetCoreSchemaHandler
 from pydantic_core import CoreSchema, core_schema
 
 from oneletter.decide.gates.correction import Floats, Weight, centred, normalised
-from oneletter.decide.gates.encoder import Vectors
+from oneletter.decide.gates.encoder import Vectors, unit
+
+_FOLD_MEAN, _FOLD_SPREAD = 0.8, 0.6  # of |z|, for a standard normal z
+_ROWS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
@@ -44,17 +49,39 @@ class Packed:
         return core_schema.no_info_plain_validator_function(cls._checked, serialization=as_text)
 
 
-class Head(BaseModel, frozen=True, extra="forbid"):
-    """With e a state's embedding, the logits are weights @ e + bias."""
+@cache
+def _directions(width: int, count: int) -> Vectors:
+    """Random signs. They are part of the profile's format, so they come from a hash, which no upgrade can change."""
+    bits = np.unpackbits(np.frombuffer(hashlib.shake_128(b"oneletter").digest(width * count // 8 + 1), dtype=np.uint8))
+    return np.where(bits[: width * count], np.float32(1), np.float32(-1)).reshape(width, count)
 
+
+def features(embeddings: Vectors, mean: Vectors, extra: int) -> Vectors:
+    """Each embedding's direction from the mean, and beside it the sizes of `extra` random projections of that.
+
+    They let a linear head bend, much as a kernel machine does, and unlike one it need keep no row's embedding.
+    """
+    away = unit(embeddings - mean)
+    sizes = np.abs(away @ _directions(away.shape[1], extra))
+    return np.concatenate([away, (sizes - _FOLD_MEAN) / (_FOLD_SPREAD * math.sqrt(extra / 2))], axis=1)
+
+
+class Head(BaseModel, frozen=True, extra="forbid"):
+    """With f the `features` of a state's embedding, the logits are weights @ f + bias."""
+
+    mean: Packed
     weights: Packed
     bias: tuple[Weight, ...]
 
-    def suits(self, outcomes: int) -> bool:
-        return len(self.weights.array) == len(self.bias) == outcomes
+    def suits(self, outcomes: int, width: int) -> bool:
+        rows, columns = self.weights.array.shape
+        return rows == len(self.bias) == outcomes and self.mean.array.shape == (1, width) and columns > width
 
     def apply(self, embeddings: Vectors) -> Floats:
-        return normalised(embeddings @ self.weights.array.T + np.array(self.bias))
+        weights, mean = self.weights.array, self.mean.array
+        parts = np.array_split(embeddings, len(embeddings) // _ROWS_AT_ONCE + 1)
+        logits = [features(part, mean, weights.shape[1] - mean.shape[1]) @ weights.T for part in parts]
+        return normalised(np.concatenate(logits) + np.array(self.bias))
 
 
 class Familiar(BaseModel, frozen=True, extra="forbid"):

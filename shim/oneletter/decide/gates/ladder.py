@@ -32,7 +32,7 @@ class EncoderStage(BaseModel, frozen=True, extra="forbid"):
     stop: Probability = Field(default=0, description="Below this an answer climbs on, as an unfamiliar text's does.")
 
     def suits(self, outcomes: int) -> bool:
-        return self.head.suits(outcomes) and self.head.weights.array.shape[1] == self.familiar.centres.array.shape[1]
+        return self.head.suits(outcomes, self.familiar.centres.array.shape[1])
 
     def judge(self, embeddings: Vectors) -> Hunch:
         return Hunch(self.head.apply(embeddings), self.familiar.score(embeddings) < self.familiar.least)
