@@ -2,6 +2,7 @@
 
 import csv
 import json
+import logging
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,7 +17,7 @@ from oneletter.wire.request import Request
 from tests.calibrate.clerk import QUESTIONS as CLERKS
 from tests.calibrate.clerk import Clerk, ticket
 from tests.support.asking import decide
-from tests.support.servers import ROOT, eventually
+from tests.support.servers import ROOT, client, eventually, shim_process
 from tests.support.tiny_encoder import STRANGE, TOPICS, about, write_encoder
 
 QUESTIONS = {"team": {"type": "choice", "instructions": "Which team?", "criteria": dict.fromkeys(TOPICS)}}
@@ -45,7 +46,7 @@ def made(tmp_path_factory):
     common += ["--encoder", write_encoder(folder / "encoder")]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("oneletter.calibrate.outputs.write_report", lambda *_: None)
-        for name, *wishes in (("p", "5%"), ("loose", "20%")):
+        for name, *wishes in (("p", "5%"), ("loose", "20%"), ("mild", "5%", "--no-suspend")):
             assert command("calibrate", *common, "--out", folder / f"{name}.json", "--max-error", *wishes) == 0
     return folder
 
@@ -116,6 +117,43 @@ def test_a_bad_file_leaves_the_old_profile_and_says_so(serve, made, caplog, spoi
     eventually(lambda: "profile_problem" not in shim.get("/health").json())
 
 
+def test_drift_suspends_the_certificate_until_someone_clears_it(serve, audit, caplog):
+    shim, sibling = serve(), serve()
+    before = ask(shim)
+    drift(shim, priority="bulk")
+    assert not alarms(shim)
+
+    drift(shim)
+    (alarm,) = alarms(shim)
+    cause = alarm["cause"]  # these texts show both signs
+    assert (alarm["question"], alarm["suspended"]) == ("team", True)
+    assert f'oneletter_alarm{{cause="{cause}",question="team",suspended="true"}} 1.0' in shim.get("/metrics").text
+    assert "alarm on team" in caplog.text
+    held = before | {"x_gate": "confirm", "x_certified": False, "x_suspended": True}
+    assert ask(shim) == ask(shim, priority="bulk") == held
+    assert "x_suspended" not in ask(shim, gates={"act": 0.5})
+    eventually(lambda: ask(sibling) == held)
+    assert ask(serve()) == held  # as after a restart
+
+    assert audit(shim, "--clear")[:2] == (0, "The alarm on team has ended.\n")
+    assert ask(shim) == before and "oneletter_alarm{" not in shim.get("/metrics").text
+    eventually(lambda: ask(sibling) == before)
+
+
+def test_a_new_calibration_ends_the_alarm(serve, made):
+    drift(shim := serve())
+    assert alarms(shim)
+    shutil.copy(made / "loose.json", "p.json")
+    eventually(lambda: ask(shim)["x_gate"] == "act")
+
+
+def test_a_profile_that_does_not_ask_for_it_is_not_suspended(serve, made):
+    shutil.copy(made / "mild.json", "p.json")
+    drift(shim := serve())
+    assert [alarm["suspended"] for alarm in alarms(shim)] == [False]
+    assert ask(shim)["x_gate"] == "act"
+
+
 async def test_a_version_1_certificate_is_watched_and_never_suspended(tmp_path):
     profile = load_profile(ROOT / "tests/samples/profile-v1.json")
     plain = Gated(Clerk(), profile)
@@ -125,3 +163,61 @@ async def test_a_version_1_certificate_is_watched_and_never_suspended(tmp_path):
     for each in [*unsure, *requests[:20]]:
         assert await watched.decide(each) == await plain.decide(each)
     assert ("team", "unsure", False) in [(each.question, each.cause, each.suspended) for each in watched.alarms]
+
+
+def test_where_nothing_can_be_written_the_worker_still_suspends(serve, caplog):
+    Path("p.json.alarms").touch()
+    drift(shim := serve())
+    assert ask(shim)["x_gate"] == "confirm" and "only this worker" in caplog.text
+
+
+def test_every_worker_follows_the_file_and_the_alarm(made, tmp_path):
+    path = Path(shutil.copy(made / "p.json", tmp_path))
+    with shim_process("--no-model", "--profile", path, "--workers", "2") as server, client(server.url) as shim:
+        eventually(lambda: server.output().count("ready:") == 2)
+        drift(shim)
+        eventually(lambda: server.output().count("alarm on team") == 2)
+        shutil.copy(made / "loose.json", path)
+        eventually(lambda: server.output().count("took up the profile") == 2)
+
+
+def test_an_audit_that_holds_uses_the_certified_threshold_and_ends_the_alarm(serve, audit, caplog):
+    caplog.set_level(logging.INFO)
+    shim = serve()
+    write_rows("fresh.csv", range(1000, 1030))
+    unalarmed = json.loads(audit(shim, "--json")[1])["questions"]["team"]
+    drift(shim)
+    code, out, _ = audit(shim, "--json")
+    assert (code, json.loads(out)["questions"]["team"]) == (0, unalarmed)
+    assert unalarmed["verdict"] == "undecided" and unalarmed["automated"] > 0.8 and alarms(shim)
+
+    write_rows("fresh.csv", range(1000, 1030 + unalarmed["labels_needed"] + 10))
+    code, out, err = audit(shim)
+    assert (code, out.splitlines()[0]) == (0, "team: holds") and "alarm on team has ended" in err
+    assert ask(shim)["x_gate"] == "act"
+
+
+def test_a_change_in_what_is_right_raises_no_alarm_and_breaks_the_audit(serve, audit):
+    shim = serve()
+    write_rows("fresh.csv", range(1000, 1100), lambda _, topic: "security" if topic == "fraud" else topic)
+    code, out, _ = audit(shim, "--json")
+    found = json.loads(out)["questions"]["team"]
+    assert (code, found["verdict"], found["unknown_labels"]) == (1, "broken", ["security"])
+    assert 0.05 < found["interval"][0] < found["error"] == pytest.approx(0.25, abs=0.05)
+    assert "count as wrong: 'security'" in audit(shim)[1] and not alarms(shim)
+
+
+def test_a_models_own_answers_cannot_audit_it(serve, audit, made):
+    shim = serve()
+    Path("texts.csv").write_text("text\n" + "".join(f"{about('cards', n)}\n" for n in range(5)))
+    command("batch", "texts.csv", "--questions", made / "q.json", "--out", "fresh.csv", "--endpoint", shim.base_url)
+    code, _, err = audit(shim)
+    assert code == 2 and "a model's own answers" in err
+
+
+def test_an_audit_with_no_certificate_to_check_says_so(serve, shim, audit, tmp_path):
+    write_rows("fresh.csv", range(1000, 1010))
+    assert "has no profile" in audit(shim)[2]
+    (other := tmp_path / "other.json").write_text(json.dumps({"team": QUESTIONS["team"] | {"instructions": "Who?"}}))
+    code, _, err = audit(serve(), "--questions", other)
+    assert code == 2 and "certifies none of these questions" in err

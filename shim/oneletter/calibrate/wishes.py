@@ -35,11 +35,14 @@ def matching_from(given: str | float, encoder: str | os.PathLike[str] | None) ->
     return Matching(round(agreement, 6), encoder_from(encoder))
 
 
-def goal_from(max_error: str | float, holdout: str | float, person_cost: float, budget: float | None) -> Goal:
+def goal_from(
+    max_error: str | float, holdout: str | float, person_cost: float, budget: float | None, suspend: bool = True
+) -> Goal:
     for name, reads in (("--person-cost", person_cost), ("--budget", budget or 0)):
         if not 0 <= reads < math.inf:
             raise UsageError(f"{name} must be a number, from 0 up")
-    return Goal(share_from("--max-error", max_error, 0.5), share_from("--holdout", holdout, 0.9), person_cost, budget)
+    bound, held = share_from("--max-error", max_error, 0.5), share_from("--holdout", holdout, 0.9)
+    return Goal(bound, held, person_cost, budget, suspends=suspend)
 
 
 def steps_from(given: str | Sequence[str]) -> Sequence[Step]:

@@ -15,6 +15,7 @@ COMMANDS = {
     "batch": "batch",
     "calibrate": "calibrate",
     "temperatures": "calibrate",
+    "audit": "audit",
     "bench": "bench",
     "suite": "bench",
     "rescore": "rescore",

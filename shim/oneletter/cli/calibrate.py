@@ -94,6 +94,7 @@ def calibrate(
     ] = Goal.person_cost,
     budget: Annotated[float | None, flag("READS", "The most tokens a row, in plain reads.")] = None,
     holdout: Annotated[str, flag("SHARE", "The share of rows kept for the certificate.")] = str(Goal.holdout),
+    suspend: Annotated[bool, typer.Option(help="Have the server suspend a certificate whose traffic drifts.")] = True,
     orders: Annotated[int, flag("N", "The most orders in a reread.", min=2, max=MAX_ORDERS)] = Allowance.orders,
     reason_tokens: Annotated[int, flag("N", "The budget for reasoning.", min=1, max=32768)] = Allowance.reason_tokens,
     reason_deadline: Annotated[
@@ -125,7 +126,7 @@ def calibrate(
         return
     if max_error is None:
         raise UsageError("give --max-error for a table with labels, or --match for one without")
-    goal = goal_from(max_error, holdout, person_cost, budget)
+    goal = goal_from(max_error, holdout, person_cost, budget, suspend)
     outputs = Outputs.checked(out, reads, report, [labelled, questions_file, *(review or [])])
     questions = read_questions(questions_file)
     expected = [*(column or []), *questions]

@@ -55,11 +55,12 @@ async def calibrate_rows(
     holdout: float | str = Goal.holdout,
     person_cost: float = Goal.person_cost,
     budget: float | None = None,
+    suspend: bool = True,
     steps: str | Sequence[str] = DEFAULT_STEPS,
     encoder: FileName | None = None,
     retry_for: float = Calibration.retry_for_s,
 ) -> CalibrationResult:
-    goal = goal_from(max_error, holdout, person_cost, budget)
+    goal = goal_from(max_error, holdout, person_cost, budget, suspend)
     allowance = Allowance(
         steps_from(steps), encoder=os.fspath(encoder or os.environ.get("SHIM_ENCODER") or Allowance.encoder)
     )

@@ -37,6 +37,7 @@ class CalibrateOptions(TypedDict, total=False):
     holdout: float | str
     person_cost: float
     budget: float | None
+    suspend: bool
     retry_for: float
 
 
