@@ -15,9 +15,10 @@ from oneletter.deploy.doctor import checkpoint, host, live
 from oneletter.deploy.doctor.finding import Finding
 from oneletter.deploy.doctor.flags import SECRET, check_flags
 from oneletter.deploy.machine import Machine
-from oneletter.deploy.plan import Plan, without_home
+from oneletter.deploy.plan import Plan, home, without_home
 from oneletter.deploy.recipe import Selection, load, names
 from oneletter.deploy.schema import Recipe
+from oneletter.deploy.weights import hub_cache
 
 FORMAT_VERSION = 1
 _HIDDEN = "***"
@@ -79,7 +80,8 @@ def to_json(
         "findings": [asdict(finding) for finding in findings],
     }
     text = json.dumps(report | further, indent=2)
-    for path in sorted(plan.recipe.local_paths if plan else (), reverse=True):  # a file before its folder
+    paths = [hub_cache(), home(), *(plan.recipe.local_paths if plan else ())]
+    for path in sorted(paths, reverse=True):  # a file before its folder
         text = text.replace(json.dumps(str(path))[1:-1], _HIDDEN)
     return without_home(text)
 
