@@ -15,6 +15,7 @@ import random
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, median
@@ -174,8 +175,11 @@ def served(bench: Bench) -> Table:
         ("banking26", small[:286], small[312:], 0.1, 0.5),
         ("banking77", large, bench.test, 0.05, 0.25),
     ):
-        with bench.serving(items, "--max-error", bound, "--holdout", holdout) as (ask, _):
-            answers, tweets = list(map(ask, texts(unseen))), list(map(ask, texts(bench.tweets[:OFF_TOPIC])))
+        with (
+            bench.serving(items, "--max-error", bound, "--holdout", holdout) as (ask, _),
+            ThreadPoolExecutor(32) as pool,
+        ):
+            answers, tweets = (list(pool.map(ask, texts(part))) for part in (unseen, bench.tweets[:OFF_TOPIC]))
         acted, off_topic = (np.array([each["x_gate"] == "act" for each in part]) for part in (answers, tweets))
         wrong = np.array([answer["choice"] != item.expected for answer, item in zip(answers, unseen, strict=True)])
         work = f"{name}, {len(items):,} labels, {holdout:.0%} held out"
@@ -209,17 +213,29 @@ def draws(bench: Bench) -> Table:
 
 def speed(bench: Bench) -> Table:
     """Each text goes to the bare encoder and then over HTTP, so that both meet the same load."""
-    bare, whole = [], []
+    bare, whole, bare_cpu = [], [], 0.0
     with bench.serving(random.Random(0).sample(bench.train, 400), "--max-error", "20%") as (ask, server):
+        ask("first")
+        began = sum(server.cpu_times()[:2])
         for text in texts(random.Random(0).sample(bench.test, TIMED)):
-            for times, work in ((bare, lambda text: EMBED(bench.encoder, [text])), (whole, ask)):
-                started = time.perf_counter()
-                work(text)
-                times.append(1000 * (time.perf_counter() - started))
+            started, cpu = time.perf_counter(), time.process_time()
+            EMBED(bench.encoder, [text])
+            between, bare_cpu = time.perf_counter(), bare_cpu + time.process_time() - cpu
+            ask(text)
+            bare.append(between - started)
+            whole.append(time.perf_counter() - between)
+        server_cpu = sum(server.cpu_times()[:2]) - began
         ask("word " * 6000)
-        memory = server.memory_info().rss / 1e6
-    times = {"Bare encoder": f"{median(bare):.1f} ms", "Over HTTP": f"{median(whole):.1f} ms"}
-    return [times | {"Ratio": f"{median(whole) / median(bare):.2f}", "Server's memory": f"{memory:.0f} MB"}]
+        memory = f"{server.memory_info().rss / 1e6:.0f} MB"
+    pairs = {
+        "Wall time, median": (median(bare), median(whole)),
+        "CPU time, mean": (bare_cpu / TIMED, server_cpu / TIMED),
+    }
+    table: Table = [
+        {"": name, "Bare encoder": f"{1000 * a:.1f} ms", "The server": f"{1000 * b:.1f} ms", "Ratio": f"{b / a:.2f}"}
+        for name, (a, b) in pairs.items()
+    ]
+    return [*table, {"": "Memory", "Bare encoder": "-", "The server": memory, "Ratio": "-"}]
 
 
 class Oracle:

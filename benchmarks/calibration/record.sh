@@ -29,5 +29,6 @@ measure record nlupp --rows 200
 measure read banking77 --step options-first --rows 616
 measure record banking77 --rows 616
 
+python -m benchmarks.calibration.learning --data "$DATA"
 python -m benchmarks.calibration.simulate > benchmarks/calibration/runs/simulation.json
 python -m benchmarks.calibration.score --write

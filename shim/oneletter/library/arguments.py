@@ -16,7 +16,18 @@ from oneletter.wire.request import Choice, Noul, Question, Score, parse_request,
 FileName = str | os.PathLike[str]
 QuestionsGiven = Mapping[str, Noul | Choice | Score | Mapping[str, Any]] | FileName
 
-_ARGUMENTS = ("endpoint", "prefix", "max_error", "holdout", "person_cost", "budget", "steps", "out", "retry_for")
+_ARGUMENTS = (
+    "endpoint",
+    "match",
+    "prefix",
+    "max_error",
+    "holdout",
+    "person_cost",
+    "budget",
+    "steps",
+    "out",
+    "retry_for",
+)
 _FLAGS = {spellings(name)[0]: f"{name}=" for name in (*Settings.model_fields, *_ARGUMENTS)} | {
     "--column": "columns=",
     "--vllm URL": "vllm=URL",

@@ -11,7 +11,7 @@ from oneletter.calibrate.outputs import Outputs, update_profile
 from oneletter.calibrate.procedure import Goal
 from oneletter.calibrate.reading import DEFAULT_STEPS, Allowance
 from oneletter.calibrate.report import Figures, figures, summary
-from oneletter.calibrate.wishes import goal_from, steps_from
+from oneletter.calibrate.wishes import encoder_from, goal_from, steps_from
 from oneletter.decide.decider import Decider
 from oneletter.files import check_outputs, expanded
 from oneletter.library.arguments import FileName, Rewording
@@ -61,9 +61,7 @@ async def calibrate_rows(
     retry_for: float = Calibration.retry_for_s,
 ) -> CalibrationResult:
     goal = goal_from(max_error, holdout, person_cost, budget, suspend)
-    allowance = Allowance(
-        steps_from(steps), encoder=os.fspath(encoder or os.environ.get("SHIM_ENCODER") or Allowance.encoder)
-    )
+    allowance = Allowance(steps_from(steps), encoder=encoder_from(encoder))
     outputs = Outputs.checked(expanded(os.fspath(out)), None, None, []) if out else None
     samples = read_samples(table, [], questions, columns)
     reads = outputs.reads if outputs else folder / "reads.jsonl"

@@ -24,6 +24,8 @@ class DataFrame(Protocol):
 
 class LabelOptions(TypedDict, total=False):
     columns: str | Sequence[str]
+    match: float | str | None
+    encoder: FileName | None
     prefix: str
     concurrency: int
     retry_for: float
