@@ -25,6 +25,13 @@ def test_the_page_has_every_part_and_escapes_text(page):
     assert mistakes.index(">sure<") < mistakes.index(">unsure<") and ">right<" not in mistakes
 
 
+def test_each_figure_is_explained_once(page):
+    html = page.read_text()
+    assert html.count(">Brier<") > 1
+    assert [html.count(f"<b>{name}.</b>") for name in ("Accuracy", "Brier", "ECE", "p50", "TVD")] == [1, 1, 1, 1, 0]
+    assert "Too few answers to tell" in html.partition("Can the probabilities be trusted?")[2]
+
+
 def test_a_browser_draws_it_and_fetches_nothing(page):
     playwright = pytest.importorskip("playwright.sync_api")
     if not (chromium := shutil.which("chromium")):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from oneletter.batch.asker import MODEL, PROFILE, Asker
-from oneletter.batch.job import Item, Job
+from oneletter.batch.job import TABLE_RULES, Item, Job
 from oneletter.batch.journal import Journal, journal_path, open_journal
 from oneletter.batch.output import Output, Summary
 from oneletter.batch.verdict import AnswerColumns
@@ -52,7 +52,7 @@ def run(
             await (deciding or decide_rows)(job, journal, decider, pace, progress)
 
     with open_journal(journal_path(output.path)) as journal:
-        journal.begin(job.identity, restart=restart)
+        job = _begin(job, journal, progress, restart=restart)
         journal.plan(item.key for item in checked_items(job, output))
         resumed, distinct = journal.counts()
         if resumed:
@@ -65,6 +65,17 @@ def run(
         output.write(job, journal, summary, gated=is_gated(journal), matched=_is_matched(journal))
         journal.finish()
     return summary
+
+
+def _begin(job: Job, journal: Journal, progress: Progress, *, restart: bool) -> Job:
+    """The job as it will be done. One table's rows are never read by two sets of rules."""
+    begun = job.as_begun(journal.fact) if journal.has_verdicts() and not restart else job
+    journal.begin(job.identity, restart=restart)
+    if begun is job:
+        journal.bind(TABLE_RULES)
+    else:
+        progress.say("Reading the rows as version 0.1 did, which began this run. For today's reading: --restart")
+    return begun
 
 
 async def answer_columns(

@@ -12,6 +12,7 @@ from oneletter.errors import printable
 from oneletter.letters.wording import as_text
 from oneletter.report.blocks import Block, Grid, Section, percent, write_page
 from oneletter.report.charts import reliability_chart, risk_chart
+from oneletter.report.words import trust
 
 _MOST_ROWS = 25
 _EXCERPT = 300
@@ -46,7 +47,8 @@ def write_report(path: Path, run: Run, summary: Scorecard, tasks: Mapping[str, T
     headline, *details = report.sections(summary)
     series = {"answers": calls(run.items)}
     wrong = [item for item in run.items if item.gold is not None and item.predicted is not None and not item.correct]
-    charts = [Section("Can the probabilities be trusted?", [reliability_chart(series), risk_chart(series)])]
+    evidence: list[Block] = [trust(series["answers"]), reliability_chart(series), risk_chart(series)]
+    charts = [Section("Can the probabilities be trusted?", evidence)]
     mistakes = [
         Section("Confusions", _confusions(run.items, wrong) if wrong else ["No answer was wrong."]),
         Section("Confidently wrong", _confidently_wrong(wrong, tasks) if wrong else ["No answer was wrong."]),

@@ -16,6 +16,7 @@ from oneletter.decide.gates.ladder import EncoderStage, Stage
 from oneletter.errors import printable
 from oneletter.report import stats
 from oneletter.report.blocks import Block, Grid, Section, number, percent, write_page
+from oneletter.report.words import trust
 from oneletter.wire.reply import Step
 
 _PROMISE = (
@@ -206,7 +207,9 @@ def write_report(result: Result, path: Path) -> None:
         series = {"uncorrected": calls(outcome.before)} if outcome.before else {}
         series["with the profile"] = calls(outcome.after)
         charts = [reliability_chart(series), risk_chart(series, max_error=max_error)]
-        more = [*_details(figures(outcome)), *charts, *_alternatives(outcome.learned.estimates)]
+        asked = "Can the probabilities be trusted?"
+        words = [f"{asked} {name.capitalize()}: {trust(each)}" for name, each in reversed(series.items())]
+        more = [*_details(figures(outcome)), *words, *charts, *_alternatives(outcome.learned.estimates)]
         sections.append(Section(top.title, [*top.blocks, *more]))
     promise = _PROMISE.format(confidence=as_given(CONFIDENCE), error=as_given(max_error))
     profile = result.profile

@@ -11,6 +11,7 @@ import typer
 
 from oneletter.batch.job import Job
 from oneletter.batch.run import Pace
+from oneletter.calibrate.earlier import as_it_was_read
 from oneletter.calibrate.examples import read_samples
 from oneletter.calibrate.job import Calibration, Result
 from oneletter.calibrate.matching import Matched, Matching
@@ -131,6 +132,7 @@ def calibrate(
     questions = read_questions(questions_file)
     expected = [*(column or []), *questions]
     table = open_table(labelled, hints, expect=expected, progress=Progress())
+    table = as_it_was_read(table, outputs.reads, column or [], questions, Progress())
     reviews = [open_table(path, expect=expected, progress=Progress()) for path in review or []]  # from `batch`
     samples = read_samples(table, reviews, questions, column or [])
     job = Calibration(questions, samples, outputs.reads, effort, model, concurrency, retry_for)

@@ -9,6 +9,7 @@ import jinja2
 
 from oneletter.errors import printable
 from oneletter.files import replacing
+from oneletter.report.words import MEANINGS
 
 
 @dataclass(frozen=True)
@@ -70,12 +71,19 @@ def as_text(sections: Sequence[Section]) -> str:
 
 
 def render_page(title: str, sections: Sequence[Section], *, subtitle: str = "") -> str:
+    unexplained = dict(MEANINGS)
+
+    def explain(table: Grid) -> list[tuple[str, str]]:
+        # A row's name is one of ours only under "Measure". Elsewhere it may be a user's option.
+        named_rows = [str(row[0]) for row in table.rows] if table.header[0] == "Measure" else []
+        return [(name, unexplained.pop(name)) for name in (*table.header, *named_rows) if name in unexplained]
+
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     environment.tests["table"] = lambda block: isinstance(block, Grid)
     environment.tests["chart"] = lambda block: isinstance(block, Chart)
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
     template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
-    return template.render(title=title, subtitle=subtitle, sections=sections)
+    return template.render(title=title, subtitle=subtitle, sections=sections, explain=explain)
 
 
 def write_page(path: Path, title: str, sections: Sequence[Section], *, subtitle: str = "") -> None:

@@ -1,0 +1,47 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+TESTS = Path(__file__).parents[1]
+WORKBOOK = {"table": "in.xlsx", "column": "discount"}
+
+
+@pytest.mark.parametrize(("flags", "asked"), [((), ["1"]), (("--restart",), ["100%", "75%"])])
+def test_a_run_that_the_release_began_goes_on_with_its_states(desk, flags, asked):
+    """Version 0.1.0 left this journal after deciding the first row, 0.75."""
+    shutil.copy(TESTS / "cases" / "percent-and-currency.xlsx", "in.xlsx")
+    shutil.copy(TESTS / "samples" / "batch-v1-workbook.journal", "out.csv.journal")
+    result = desk.run(*flags, **WORKBOOK)
+    assert (result.code, sorted(desk.stub.answered)) == (0, asked)
+    assert ("version 0.1" in result.err) == (not flags)
+    assert [row["team"] for row in desk.rows()] == ["billing"] * 2
+
+
+def test_a_run_begun_today_resumes_with_todays_states(desk):
+    shutil.copy(TESTS / "cases" / "percent-and-currency.xlsx", "in.xlsx")
+    desk.stub.fault = lambda state: bool(desk.stub.answered) and 502
+    assert desk.run("--concurrency", "1", "--retry-for", "0.1", **WORKBOOK).code == 1
+    desk.stub.fault = lambda state: None
+    assert desk.run(**WORKBOOK).code == 0
+    assert desk.stub.answered == ["75%", "100%"]
+
+
+def piped(desk, data):
+    command = [sys.executable, "-m", "oneletter", *desk.arguments(table="-", out="-")]
+    return subprocess.run(command, input=data, capture_output=True, check=False)
+
+
+def test_standard_input_and_output(desk):
+    done = piped(desk, b'[{"text": "first"}, {"text": "last"}]')
+    assert [row["team"] for row in json.loads(done.stdout)] == ["billing", "sales"]
+    assert b"2 rows" in done.stderr and not desk.files()
+
+
+def test_a_fault_in_standard_input_is_placed_there(desk):
+    done = piped(desk, b"id,text\n1,a\n2,b,c\n")
+    assert (done.returncode, done.stdout) == (2, b"")
+    assert b"standard input:3" in done.stderr
