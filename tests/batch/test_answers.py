@@ -128,7 +128,7 @@ def test_review_gets_the_unsure_rows_least_sure_first(desk):
     rows = desk.rows("review.csv")
     assert [row["text"] for row in rows] == [LONG, "p=0.55", "p=0.6", "p=0.7"]
     assert (rows[1]["team"], rows[1]["team_suggested"], rows[1]["team_probability"]) == ("", "billing", "0.55")
-    assert rows[1][MARKER] == "row 4: unsure of team, urgent, mood"
+    assert rows[1][MARKER].startswith("row 4: unsure of team, urgent, mood [")
     desk.run("--review", "review.csv", "--review-below", "0.58")
     assert len(desk.rows("review.csv")) == 2
 

@@ -5,11 +5,13 @@ from collections.abc import Callable, Mapping
 
 from oneletter.batch.job import Job
 from oneletter.batch.verdict import BLANK, NOT_TEXT, Verdict
+from oneletter.decide.gates.terms import uncertified
 from oneletter.decide.retrying import PROBE, Retrying
-from oneletter.errors import InvalidRequest, TooLarge, Unanswerable, UsageError
-from oneletter.tables.cells import as_text
+from oneletter.errors import InvalidRequest, TooLarge, Unanswerable, UsageError, printable
+from oneletter.tables.cells import as_text, fold
 from oneletter.tables.state import is_blank
-from oneletter.wire.reply import Reply, Traits
+from oneletter.tables.table import listed
+from oneletter.wire.reply import Card, Reply, Traits
 from oneletter.wire.request import Text
 
 MODEL = "the model or its prompt"
@@ -48,6 +50,8 @@ class Asker:
         self._job = job
         self._decider = decider
         self._bind = bind
+        self._said: set[str] = set()
+        self._misread: dict[str, str] = {}
         self._questions_work = False
         decider.recheck = self.identify
 
@@ -61,6 +65,29 @@ class Asker:
                 _TRAITS: _spelt(card.traits),
             }
         )
+        self._check_column(card)
+
+    def _check_column(self, card: Card) -> None:
+        """The server sees only a text, and cannot tell one column's from another's."""
+        columns = self._job.states.columns
+        if not card.columns or len(columns) != 1:
+            return
+        from oneletter.decide.gates.profile import question_digest  # loads NumPy
+
+        for name, question in self._job.questions.items():
+            then = card.columns.get(question_digest(question))
+            if then is None or fold(then) == fold(columns[0]):
+                continue
+            why = f"it was calibrated on the column {listed([then])}, and this run reads {listed(columns)}"
+            if self._job.table.find_all(then):
+                self._misread[name] = why
+            else:  # another export may well have another name for it
+                self._say(f"The certificate of {name} holds only for the same kind of text: {why}.")
+
+    def _say(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            self._decider.progress.say(printable(message, 1000))
 
     async def verdict(self, state: Text) -> Verdict:
         """Raises where the fault is not this row's, and waiting has not helped or cannot."""
@@ -79,6 +106,12 @@ class Asker:
         reply = await self._decider.decide(self._job.request(state))
         self._bind(_origin(reply))
         self._questions_work = True
+        if self._misread:
+            withheld = {name: uncertified(reply.answers[name], why) for name, why in self._misread.items()}
+            reply = reply.model_copy(update={"answers": reply.answers | withheld})
+        for name, answer in reply.answers.items():
+            if answer.x_uncertified and state is not PROBE:
+                self._say(f"The certificate of {name} does not apply: {answer.x_uncertified}.")
         return Verdict.of(reply, self._job.questions)
 
     async def _check_questions(self) -> None:

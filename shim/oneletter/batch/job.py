@@ -1,8 +1,10 @@
 """What a batch run is asked to do, and the checks that need no model."""
 
 import hashlib
+import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from pydantic_core import to_json
 
@@ -14,6 +16,7 @@ from oneletter.tables.table import Hints, Row, Table
 from oneletter.wire.request import Options, Question, Request, Text
 
 TABLE_RULES = {"how tables are read": "2"}  # a journal without this fact was begun by 0.1
+_READING = "the choice of columns, or how the input is read,"
 _BULK = Options(priority="bulk")
 
 
@@ -42,12 +45,23 @@ class Job:
         reading = (columns, table.header_row, table.delimiter, table.encoding, table.sheet, hints.no_quotes)
         identity = {
             "the input": file_hash(table.path),
-            "the choice of columns, or how the input is read,": _digest(
-                (*reading, hints.data_row) if hints.data_row else reading
-            ),
+            _READING: _digest((*reading, hints.data_row) if hints.data_row else reading),
             "a question": _digest(questions),
         }
         return cls(table, States(table, columns, questions=questions), questions, model, identity)
+
+    def trial(self, rows: int, *, at_random: bool) -> "Job":
+        """On the first rows, or on as many drawn at random: always the same ones, in the table's order."""
+        whole = self.table.rows
+        total = sum(1 for _ in whole()) if at_random else rows
+        chosen = set(random.Random(0).sample(range(total), rows)) if total > rows else None
+
+        def few() -> Iterator[Row]:
+            return (row for place, row in enumerate(islice(whole(), total)) if chosen is None or place in chosen)
+
+        # A trial that took up the whole run's journal would end by deleting it.
+        identity = {**self.identity, _READING: _digest([self.identity[_READING], rows, at_random])}
+        return replace(self, table=replace(self.table, rows=few, as_before=None), identity=identity)
 
     def as_begun(self, fact: Callable[[str], str | None]) -> "Job":
         """Given the facts of an unfinished run: this job, reading its rows by the rules that were in force then."""

@@ -1,19 +1,27 @@
 """Where a run's answers go: the table with its new columns, and the review file."""
 
 import glob
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from oneletter.batch.job import Job
 from oneletter.batch.journal import Journal, journal_path, scratch
 from oneletter.batch.review import Pile, check_no_labels, check_replaceable, review_layout
-from oneletter.batch.verdict import AnswerColumns
-from oneletter.errors import UsageError
+from oneletter.batch.verdict import AnswerColumns, Verdict
+from oneletter.errors import UsageError, printable
 from oneletter.files import check_outputs
+from oneletter.progress import Progress
+from oneletter.tables.edits import keeping_edits
 from oneletter.tables.labels import level_names
 from oneletter.tables.table import Row
 from oneletter.tables.write import Extended, Extension, check_fits_workbook, kind_to_write
+from oneletter.wire.request import Question
+
+_OPTIONS_SHOWN = 8
+_LOPSIDED = 0.95
+_LOPSIDED_FROM_ROWS = 20
 
 
 @dataclass
@@ -25,8 +33,49 @@ class Summary:
     errors: int = 0
     retryable: int = 0
     for_review: int | None = None
+    beyond_review: int = 0
+    """How many more need a person, and are past the review file's cap."""
     by_encoder: dict[str, int] | None = None
     """For each question, the rows on which the encoder stood in for the model."""
+    answers: dict[str, dict[str, int]] = field(default_factory=dict)
+    """For each question, the rows that got each answer."""
+    gates: dict[str, dict[str, int]] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    def count(self, questions: Mapping[str, Question], verdict: Verdict) -> None:
+        self.rows += 1
+        self.errors += bool(verdict.error)
+        self.retryable += verdict.retry
+        for name, decision in zip(questions, verdict.decisions, strict=False):
+            answers, answer = self.answers.setdefault(name, {}), str(decision.answer)
+            answers[answer] = answers.get(answer, 0) + 1
+            if decision.gate:
+                gates = self.gates.setdefault(name, dict.fromkeys(("act", "confirm", "escalate"), 0))
+                gates[decision.gate] += 1
+            if self.by_encoder:
+                self.by_encoder[name] += decision.by == "encoder"
+
+    def close(self, questions: Mapping[str, Question]) -> None:
+        decided = self.rows - self.errors
+        for name, counts in self.answers.items():
+            ((answer, rows),) = Counter(counts).most_common(1)
+            if decided >= _LOPSIDED_FROM_ROWS and rows >= _LOPSIDED * decided and len(questions[name].outcomes) > 1:
+                self.warnings.append(
+                    f"{printable(name)}: {rows:,} of {decided:,} rows got the answer {printable(answer)}. "
+                    "If that is not what you expect, check --column and the question's wording."
+                )
+
+    def lines(self) -> list[str]:
+        """For each question, its commonest answers and its gates."""
+        decided, lines = self.rows - self.errors, []
+        for name, counts in self.answers.items():
+            common = Counter(counts).most_common(_OPTIONS_SHOWN)
+            parts = [f"{printable(answer, 40)} {rows:,} ({rows / decided:.0%})" for answer, rows in common]
+            more = f", and {len(counts) - len(common)} other answers" if len(counts) > len(common) else ""
+            lines.append(f"{printable(name)}: {', '.join(parts)}{more}.")
+            if gates := self.gates.get(name):
+                lines.append(f"  Gates: {', '.join(f'{gate} {rows / decided:.0%}' for gate, rows in gates.items())}.")
+        return [*lines, *(f"Warning: {each}" for each in self.warnings)]
 
 
 @dataclass(frozen=True)
@@ -36,6 +85,9 @@ class Output:
     review: Path | None = None
     review_below: float = 0.8
     guard_formulas: bool = True
+    review_rows: int | None = None
+    runner_up: bool = False
+    progress: Progress = field(default_factory=Progress)
 
     @property
     def paths(self) -> list[Path]:
@@ -46,10 +98,10 @@ class Output:
         for path in self.paths:
             kind_to_write(path)
         check_outputs([*self.paths, journal_path(self.path)], [job.table.path, *also_read])
-        AnswerColumns.beside(job.table, job.questions, self.prefix, matched=matched)
+        AnswerColumns.beside(job.table, job.questions, self.prefix, matched=matched, runner_up=self.runner_up)
         check_no_labels(self.path)
         if self.review:
-            review_layout(job.table, list(job.questions), gated=True)
+            review_layout(job.table, job.questions, gated=True)
             check_replaceable(self.review)
 
     def check_row(self, job: Job, row: Row, position: int) -> None:
@@ -61,7 +113,8 @@ class Output:
         check_no_labels(self.path)
         self._remove_drafts()
         ids = list(job.questions)
-        columns = replace(AnswerColumns.beside(job.table, ids, self.prefix, matched=matched), gated=gated)
+        columns = AnswerColumns.beside(job.table, ids, self.prefix, matched=matched, runner_up=self.runner_up)
+        columns = replace(columns, gated=gated)
         summary.by_encoder = dict.fromkeys(ids, 0) if matched else None
         levels = [level_names(question) for question in job.questions.values()]
 
@@ -71,12 +124,7 @@ class Output:
                     job.check_unchanged()
                     raise UsageError(f"{journal.path} has no answer for {job.table.where(item.row)}", "run this again")
                 verdict = verdict.spelt(levels)
-                summary.rows += 1
-                summary.errors += bool(verdict.error)
-                summary.retryable += verdict.retry
-                if summary.by_encoder:
-                    for name, decision in zip(ids, verdict.decisions, strict=False):
-                        summary.by_encoder[name] += decision.by == "encoder"
+                summary.count(job.questions, verdict)
                 if self.review:
                     pile.offer(item.row, verdict)
                 yield item.row, columns.cells(verdict)
@@ -84,12 +132,16 @@ class Output:
 
         with scratch() as db:
             pile = Pile(db, ids, self.review_below, gated=gated)
-            Extension(job.table, job.table.columns, columns.names, self.guard_formulas).write(self.path, rows(pile))
+            with keeping_edits(self.path, self.progress):
+                Extension(job.table, job.table.columns, columns.names, self.guard_formulas).write(self.path, rows(pile))
+            summary.close(job.questions)
             if self.review:
                 check_replaceable(self.review)  # someone may have started on the last one meanwhile
-                layout = review_layout(job.table, ids, gated=gated, guard_formulas=self.guard_formulas)
-                layout.write(self.review, pile.least_sure_first())
-                summary.for_review = pile.count
+                layout = review_layout(job.table, job.questions, gated=gated, guard_formulas=self.guard_formulas)
+                summary.for_review = min(pile.count, self.review_rows or pile.count)
+                summary.beyond_review = pile.count - summary.for_review
+                with keeping_edits(self.review, self.progress):
+                    layout.write(self.review, pile.least_sure_first(summary.for_review))
 
     def _remove_drafts(self) -> None:
         """A run that was killed while writing leaves its hidden draft behind."""

@@ -2,28 +2,33 @@
 
 import pickle
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from oneletter.batch.verdict import BLANK, Ruling, Verdict, first_clash
 from oneletter.errors import UsageError
 from oneletter.tables.cells import Cell, fold, is_empty
+from oneletter.tables.labels import label_names
 from oneletter.tables.read import open_table
-from oneletter.tables.review import GATE, MARKER, ORIGINAL, PROBABILITY, SUGGESTED, is_review
+from oneletter.tables.review import GATE, MARKER, ORIGINAL, PROBABILITY, SUGGESTED, is_review, sealed
 from oneletter.tables.table import Row, Table
 from oneletter.tables.write import Extended, Extension
+from oneletter.wire.request import Question
 
 
-def review_layout(table: Table, ids: Sequence[str], *, gated: bool, guard_formulas: bool = True) -> Extension:
+def review_layout(
+    table: Table, questions: Mapping[str, Question], *, gated: bool, guard_formulas: bool = True
+) -> Extension:
     """The label columns must have the questions' own ids, for `calibrate`, so an input column there makes way."""
     suffixes = ("", SUGGESTED, PROBABILITY, GATE) if gated else ("", SUGGESTED, PROBABILITY)
-    added = [*(name + suffix for name in ids for suffix in suffixes), MARKER]
+    added = [*(name + suffix for name in questions for suffix in suffixes), MARKER]
     wanted = set(map(fold, added))
     kept = [name.strip() + ORIGINAL if fold(name) in wanted else name for name in table.columns]
     renamed = [name for name in kept if name not in table.columns]
     if clash := first_clash(set(kept) & set(table.columns), [*renamed, *added]):
         raise UsageError(f"the review file would have two columns named {clash!r}", "rename the question or the column")
-    return Extension(table, kept, added, guard_formulas)
+    choices = {name: list(label_names(question).values()) for name, question in questions.items()}
+    return Extension(table, kept, added, guard_formulas, choices)
 
 
 def check_replaceable(path: Path) -> None:
@@ -83,12 +88,14 @@ class Pile:
                 return
             sureness, why = min(unsure.values()), f"unsure of {', '.join(unsure)}"
             cells = [cell for decision in verdict.decisions for cell in (None, *decision[: self._width])]
-        entry = pickle.dumps((row, [*cells, f"row {row.number}: {why}"]))
+        suggestions = dict(zip(self._ids, cells[1 :: 1 + self._width], strict=True))
+        entry = pickle.dumps((row, [*cells, sealed(f"row {row.number}: {why}", suggestions)]))
         self._db.execute("INSERT INTO pile VALUES (?, ?)", (sureness, entry))
         self.count += 1
 
-    def least_sure_first(self) -> Iterator[Extended]:
-        return (pickle.loads(entry) for (entry,) in self._db.execute("SELECT entry FROM pile ORDER BY sureness, rowid"))
+    def least_sure_first(self, most: int) -> Iterator[Extended]:
+        entries = self._db.execute("SELECT entry FROM pile ORDER BY sureness, rowid LIMIT ?", (most,))
+        return (pickle.loads(entry) for (entry,) in entries)
 
     def _needs_person(self, decision: Ruling) -> bool:
         return decision.gate != "act" if decision.gate else decision.probability < self._below

@@ -2,18 +2,18 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from pydantic_core import from_json, to_json
 
 from oneletter.errors import UsageError
 from oneletter.letters.answers import top_outcome, top_probability
 from oneletter.tables.cells import Cell, fold
-from oneletter.tables.review import GATE, PROBABILITY
+from oneletter.tables.review import BY, GATE, PROBABILITY, RUNNER_UP
 from oneletter.tables.table import Table
 from oneletter.wire.reply import Answer, Gate, Reply
 
-BY = "_by"
+T = TypeVar("T")
 
 
 class Ruling(NamedTuple):
@@ -23,15 +23,19 @@ class Ruling(NamedTuple):
     gate: Gate | None
     by: str | None = None
     """Set where the encoder stood in for the model."""
+    runner_up: str | int | None = None
 
     @classmethod
     def of(cls, answer: Answer) -> "Ruling":
-        top = answer.choice if answer.type == "choice" else top_outcome(answer.probabilities)
+        named = answer.probabilities
+        top = answer.choice if answer.type == "choice" else top_outcome(named)
+        second = top_outcome({name: p for name, p in named.items() if name != top}) if len(named) > 1 else None
         return cls(
             int(top) if answer.type == "score" else top,
             round(top_probability(answer), 6),
             answer.x_gate,
             "encoder" if answer.x_agreement else None,
+            int(second) if second and answer.type == "score" else second,
         )
 
 
@@ -57,13 +61,17 @@ class Verdict(NamedTuple):
         if self.error or not any(levels):
             return self
         decisions = (
-            each._replace(answer=names.get(each.answer, each.answer)) if isinstance(each.answer, int) else each
+            each._replace(answer=_named(each.answer, names), runner_up=_named(each.runner_up, names))
             for each, names in zip(self.decisions, levels, strict=True)
         )
         return self._replace(decisions=tuple(decisions))
 
     def to_json(self) -> bytes:
         return to_json(self)
+
+
+def _named(answer: T, names: Mapping[int, str]) -> T | str:
+    return names.get(answer, answer) if isinstance(answer, int) else answer
 
 
 BLANK = Verdict(error="nothing to decide: the state is empty")
@@ -78,15 +86,17 @@ class AnswerColumns:
     error: str
     gated: bool = True
     matched: bool = False
+    runner_up: bool = False
 
     @classmethod
-    def beside(cls, table: Table, ids: Iterable[str], prefix: str, *, matched: bool = False) -> "AnswerColumns":
+    def beside(
+        cls, table: Table, ids: Iterable[str], prefix: str, *, matched: bool = False, runner_up: bool = False
+    ) -> "AnswerColumns":
         """Raises where a name is taken, even that of a gate: whether there will be any is not known yet."""
         stems = [prefix + name for name in ids]
         taken = {fold(name) for name in (*table.columns, *stems)}
-        columns = cls(
-            stems, prefix + ("oneletter_error" if fold(f"{prefix}error") in taken else "error"), matched=matched
-        )
+        error = prefix + ("oneletter_error" if fold(f"{prefix}error") in taken else "error")
+        columns = cls(stems, error, matched=matched, runner_up=runner_up)
         if clash := first_clash(table.columns, columns.names):
             if fold(clash) in map(fold, table.columns):
                 raise UsageError(
@@ -100,6 +110,7 @@ class AnswerColumns:
     def names(self) -> list[str]:
         suffixes: tuple[str, ...] = ("", PROBABILITY, GATE) if self.gated else ("", PROBABILITY)
         suffixes += (BY,) if self.matched else ()
+        suffixes += (RUNNER_UP,) if self.runner_up else ()
         return [*(stem + suffix for stem in self.stems for suffix in suffixes), self.error]
 
     def cells(self, verdict: Verdict) -> list[Cell]:
@@ -109,6 +120,7 @@ class AnswerColumns:
         for decision in verdict.decisions:
             cells += decision[: 3 if self.gated else 2]
             cells += [decision.by or "model"] if self.matched else []
+            cells += [decision.runner_up] if self.runner_up else []
         return [*cells, None]
 
 

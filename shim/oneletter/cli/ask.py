@@ -93,6 +93,8 @@ def _show(reply: Reply) -> None:
     for name, answer in reply.answers.items():
         verdict = f"{answer.score:.2f}" if isinstance(answer, ScoreAnswer) else top_outcome(answer.probabilities)
         stdout.print(f"{name}: {verdict}" + (f" ({answer.x_gate})" if answer.x_gate else ""), style="bold")
+        if answer.x_uncertified:
+            stdout.print(f"Not certified: {answer.x_uncertified}.")
         rows = list(answer.probabilities.items())
         if isinstance(answer, ScoreAnswer):
             rows = [(f"{level} {as_text(answer.legend[level])}", p) for level, p in rows]

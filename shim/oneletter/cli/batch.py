@@ -62,6 +62,12 @@ def batch(
     review_below: Annotated[
         float, flag("P", "An answer with no gate needs a person below this.", min=0, max=1)
     ] = Output.review_below,
+    review_rows: Annotated[int | None, flag("N", "The most rows in the review file. Default: all.", min=1)] = None,
+    limit: Annotated[int | None, flag("N", "A trial: only the first N rows.", min=1, max=10**9)] = None,
+    sample: Annotated[int | None, flag("N", "A trial: only N rows, drawn at random.", min=1)] = None,
+    runner_up: Annotated[
+        bool, typer.Option("--runner-up", help="Add each question's second likeliest answer.")
+    ] = False,
     prefix: Annotated[str, flag("TEXT", "Put this before the name of each new column.")] = "",
     no_formula_guard: Annotated[
         bool, typer.Option("--no-formula-guard", help="In CSV and TSV, put no apostrophe before text such as =1+1.")
@@ -80,6 +86,10 @@ def batch(
         raise UsageError("--vllm, --profile and --no-model are for a run without --endpoint; a server uses its own")
     if out is None and not dry_run:
         raise UsageError("name the table to write with --out, or give --dry-run")
+    if limit and sample:
+        raise UsageError("--limit and --sample each choose the rows", "keep one")
+    if review_rows and not review:
+        raise UsageError("--review-rows is for the file that --review names")
     target: Target
     if endpoint is None:
         given = load_settings(
@@ -102,8 +112,14 @@ def batch(
     with ExitStack() as stack:
         source = open_table(stack.enter_context(as_file(table)), hints, expect=column or [], progress=Progress())
         job = Job.of(source, hints, column or [], read_questions(questions), model)
+        if rows := limit or sample:
+            job = job.trial(rows, at_random=bool(sample))
         written = stack.enter_context(to_file(out, source))
-        output = Output(written, prefix, review, review_below, not no_formula_guard) if written else None
+        output = (
+            Output(written, prefix, review, review_below, not no_formula_guard, review_rows, runner_up)
+            if written
+            else None
+        )
         if output:
             output.check(job, also_read=[questions, profile] if profile else [questions], matched=match is not None)
         if dry_run or not output:
@@ -132,7 +148,7 @@ def _estimate_text(job: Job, found: Estimate) -> str:
 
 def _summary_text(output: Output, summary: Summary) -> str:
     name = "the table" if output.path == STANDARD else output.path
-    lines = [f"Wrote {name}: {summary.rows:,} rows, {summary.distinct:,} distinct."]
+    lines = [f"Wrote {name}: {summary.rows:,} rows, {summary.distinct:,} distinct.", *summary.lines()]
     for question, rows in (summary.by_encoder or {}).items():
         lines.append(f"{printable(question)}: the encoder answered {rows:,} rows in the model's place.")
     if summary.errors:
@@ -141,4 +157,6 @@ def _summary_text(output: Output, summary: Summary) -> str:
         lines.append(f"The server failed on {summary.retryable:,} of those; the same command asks about them again.")
     if output.review:
         lines.append(f"Wrote {output.review}: {summary.for_review:,} for a person to look at.")
+    if summary.beyond_review:
+        lines.append(f"Past --review-rows, {summary.beyond_review:,} more need a person.")
     return "\n".join(lines)

@@ -34,7 +34,7 @@ class Retrying(Wrapping):
         super().__init__(inner)
         self.recheck: Callable[[], Awaitable[object]] | None = None
         self._retry_for_s = retry_for_s
-        self._progress = progress
+        self.progress = progress
         self._afterwards = "once that is mended, " + ("the same command resumes" if resumes else "run it again")
         self._reached = False
         self._failing_since: float | None = None
@@ -98,6 +98,6 @@ class Retrying(Wrapping):
             raise Outage(cause, self._afterwards)
         if now - self._failing_since > _WARN_AFTER_S and self._warned_of != self._failing_since:
             self._warned_of = self._failing_since
-            self._progress.say(f"{error.message} (trying again for {left:.0f} s more)")
+            self.progress.say(f"{error.message} (trying again for {left:.0f} s more)")
         asked = float(error.retry_after) if error.retry_after and error.retry_after.isdecimal() else 0
         return min(max(_BACK_OFF(state), asked), left)

@@ -1,19 +1,18 @@
 """Labels as people type them."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from itertools import islice
 
 from oneletter.errors import UsageError
 from oneletter.tables.cells import as_text, fold, unguard
 from oneletter.tables.review import Suggestions
-from oneletter.tables.table import Row, Table, listed
+from oneletter.tables.table import Row, Table, listed, some
 from oneletter.unicode import normalize
 from oneletter.wire.request import Question, Score
 
 _SIDES = {"yes": ("y", "true", "t", "1"), "no": ("n", "false", "f", "0")}
 _LABELS_NAMED = 100
-_PLACES_NAMED = 10
 _WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0{1,2}")
 _LEADING_NUMBER = re.compile(r"[(\[+]?(-?\d+(?:[.,]\d+)?)")
 
@@ -102,7 +101,7 @@ class UnknownLabels:
         if not self._places:
             return
         lines = [
-            f"{_some(places)}: {listed([text])} is not a label for {name!r}"
+            f"{some(places)}: {listed([text])} is not a label for {name!r}"
             for (name, text), places in islice(self._places.items(), _LABELS_NAMED)
         ]
         if len(self._places) > _LABELS_NAMED:
@@ -110,11 +109,6 @@ class UnknownLabels:
         names = dict.fromkeys(name for name, _ in self._places)
         fixes = [_allowed(self._questions[name]) + (f" for {name!r}" if len(names) > 1 else "") for name in names]
         raise UsageError("\n".join(lines), f"use {', and '.join(fixes)}")
-
-
-def _some(places: Sequence[str]) -> str:
-    more = len(places) - _PLACES_NAMED
-    return ", ".join(places[:_PLACES_NAMED]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _allowed(question: Question) -> str:

@@ -92,6 +92,11 @@ class Table:
         return f"{self.path}:{row.number}"
 
 
+def some(places: Sequence[str], most: int = 10) -> str:
+    more = len(places) - most
+    return ", ".join(places[:most]) + (f" and {more:,} more" if more > 0 else "")
+
+
 def listed(names: Sequence[str], most: int = 12) -> str:
     """Names from a user's file, short and safe enough for a one-line message."""
     shown = ", ".join(repr(name if len(name) <= 40 else f"{name[:40]}...") for name in names[:most])
