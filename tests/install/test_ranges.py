@@ -102,6 +102,22 @@ def label_and_calibrate(oneletter, url):
     assert found["questions"]["queue"]["certified"] and "<img" in Path("p.html").read_text()
 
 
+def label_merge_and_audit(oneletter, vllm):
+    """On t.csv, t.xlsx and p.json, as `label_and_calibrate` left them."""
+    files = "--column text --questions q.yaml"
+    assert "20 rows" in oneletter(f"label t.csv {files} --out s.xlsx --workbook --rows 20")
+    line = f"t.csv {files} --out s.xlsx --encoder .".split()  # a folder with no encoder: nothing is downloaded
+    with shim_process(*line, command=(oneletter.program, "label")) as page, client(page.url) as browser:
+        assert all(browser.get(file).is_success for file in ("/", "/label.js", "/dom.js"))
+        move = {"turn": browser.post("/start", json={}).json()["turn"], "outcome": "refund"}
+        assert browser.post("/label", json=move).json()["question"] == "damaged"
+    merged = oneletter("merge t.xlsx s.xlsx --questions q.yaml --prefix a_ --out merged.csv --json")
+    assert (json.loads(merged)["rows"], json.loads(merged)["labels"]) == (70, 1)
+    with shim_process("--vllm", vllm, "--profile", "p.json", command=(oneletter.program, "serve")) as server:
+        audited = json.loads(oneletter(f"audit t.csv {files} --endpoint {server.url} --json"))["questions"]["queue"]
+    assert audited["verdict"] != "broken" and audited["automated"] > 0
+
+
 def measure(oneletter, url):
     oneletter("suite --sizes 256 --out suite.jsonl")
     oneletter(f"bench --tasks suite.jsonl --results run.jsonl --endpoint {url}")
@@ -140,6 +156,7 @@ def test_the_base_install_does_real_work_with_every_command(oneletter, world, fa
         serve_and_ask(oneletter, server.url, fake)
         label_and_calibrate(oneletter, server.url)
         measure(oneletter, server.url)
+    label_merge_and_audit(oneletter, fake_url)
     deploy(oneletter, world, fake_url)
     assert oneletter.used == set(COMMANDS)
 

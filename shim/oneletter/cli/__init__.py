@@ -13,6 +13,8 @@ COMMANDS = {
     "serve": "serve",
     "ask": "ask",
     "batch": "batch",
+    "merge": "merge",
+    "label": "label",
     "calibrate": "calibrate",
     "temperatures": "calibrate",
     "audit": "audit",

@@ -1,0 +1,1 @@
+"""Labelling a random sample, on a local page or in a workbook."""

@@ -1,0 +1,118 @@
+"""The rows to draw from: a table without the answers that it holds, or the states in a decision log."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from oneletter.decide.gates.profile import question_digest
+from oneletter.errors import UsageError
+from oneletter.progress import Progress
+from oneletter.replay import Log
+from oneletter.tables.cells import Cell, as_json, fold
+from oneletter.tables.read import open_table
+from oneletter.tables.review import answer_columns, is_review
+from oneletter.tables.sample import is_sample
+from oneletter.tables.table import Hints, Row, Table, listed
+from oneletter.wire.record import OPENING
+from oneletter.wire.request import Question, Text
+
+_TEXT = "text"
+
+
+def open_source(
+    path: Path, hints: Hints, columns: Sequence[str], questions: Mapping[str, Question], progress: Progress
+) -> tuple[Table, Sequence[str]]:
+    """The rows, and the columns that make a state of each."""
+    if _is_log(path):
+        return _logged(path, columns, questions, progress)
+    table = open_table(path, hints, expect=columns, progress=progress)
+    if is_review(table):
+        raise UsageError(f"{path} holds rows that were picked for review", "draw from the whole table")
+    if is_sample(table):
+        raise UsageError(f"{path} is a sample", "name the table that it came from, and give the sample as --out")
+    answers = answer_columns(table, questions)
+    if held := [column for column in columns if fold(column) in answers]:
+        raise UsageError(f"--column {listed(held)} holds answers", "name the column with the text")
+    return under(table, [column for column in table.columns if fold(column) not in answers]), columns
+
+
+def under(table: Table, columns: Sequence[str]) -> Table:
+    """The same rows under other columns, of which those that it lacks are empty."""
+    if tuple(columns) == table.columns:
+        return table
+    return replace(table, columns=tuple(columns), rows=lambda: iter(moved(table, table.rows(), columns)))
+
+
+def moved(table: Table, rows: Iterator[Row], columns: Sequence[str]) -> Iterator[Row]:
+    places = {name: index for index, name in enumerate(numbered(table.columns))}
+    indexes = [places.get(name) for name in numbered(columns)]
+    for row in rows:
+        cells = [None if index is None else row.cells[index] for index in indexes]
+        source = None
+        if row.source:  # a line of JSON keeps to the keys that it had
+            present = json.loads(row.source)
+            pairs = (pair for pair in zip(columns, cells, strict=True) if pair[0] in present)
+            source = as_json(dict(pairs))
+        yield Row(row.number, cells, source)
+
+
+def numbered(columns: Sequence[str]) -> list[tuple[str, int]]:
+    """A header can have a name twice."""
+    seen: Counter[str] = Counter()
+    names = []
+    for name in map(fold, columns):
+        seen[name] += 1
+        names.append((name, seen[name]))
+    return names
+
+
+def _is_log(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(OPENING)) == OPENING
+
+
+def _logged(
+    path: Path, columns: Sequence[str], questions: Mapping[str, Question], progress: Progress
+) -> tuple[Table, Sequence[str]]:
+    """Live traffic only: bulk requests hold the very rows that were calibrated or audited on."""
+    log, wanted = Log(path), set(map(question_digest, questions.values()))
+
+    def states() -> Iterator[tuple[int, Text]]:
+        for number, record in log:
+            request = record.request
+            live = request.x_options.priority != "bulk" and not (request.images or request.assets)
+            if live and not wanted.isdisjoint(map(question_digest, request.questions.values())):
+                yield number, request.state
+
+    forms = Counter(_fields(state) for _, state in states())
+    if not forms:
+        raise UsageError(f"{path} has no live request with one of these questions", "give the ones that were asked")
+    fields = tuple(columns) if len(columns) > 1 else () if columns else forms.most_common(1)[0][0]
+    if fields not in forms:
+        found = listed(forms.most_common(1)[0][0]) or "one text each"
+        raise UsageError(f"the states in {path} are not what --column names: most have {found}", "leave it out")
+    names = fields or tuple(columns) or (_TEXT,)
+    if not columns:
+        columns = names if len(fields) != 1 else ()
+        flags = " ".join(f"--column {name!r}" for name in columns) or "no --column"
+        progress.say(f"To read the labelled file as these states, give {flags}.")
+    if others := forms.total() - forms[fields]:
+        progress.say(f"Requests whose states have another form, and are left out: {others:,}.")
+
+    def rows() -> Iterator[Row]:
+        for number, state in states():
+            if _fields(state) == fields:
+                cells: list[Cell] = list(state.values()) if fields and isinstance(state, dict) else [state]
+                yield Row(number, cells)
+
+    return Table(path, "csv", names, rows), columns
+
+
+def _fields(state: Text) -> tuple[str, ...]:
+    """The keys of a state that is an object of texts. Any other state goes whole into one column."""
+    flat = isinstance(state, dict) and all(isinstance(value, str) for value in state.values())
+    return tuple(state) if flat else ()
