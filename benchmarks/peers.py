@@ -109,6 +109,8 @@ async def main(arguments: argparse.Namespace) -> None:
         names = list(servers)
         print(f"{contest.model}\n")
         await run("One question", [*names, BARE], arguments.turns, lambda *each: contest.one_state(*each, 1))
+        if arguments.one_question:
+            return
         await run("16 nouls", names, arguments.turns, lambda *each: contest.one_state(*each, 16))
         await run(f"{ROWS} rows, ours options-first", names, arguments.row_turns, contest.rows)
 
@@ -118,5 +120,6 @@ if __name__ == "__main__":
     parser.add_argument("--vllm", required=True, metavar="URL")
     parser.add_argument("--llm2jev", metavar="URL", help="an llm2jev in front of the same vLLM")
     parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--one-question", action="store_true", help="leave out the other two kinds of work")
     parser.add_argument("--row-turns", type=int, default=2)
     asyncio.run(main(parser.parse_args()))

@@ -55,7 +55,9 @@ class Workload:
             command = [sys.executable, "-m", "oneletter", "batch", f"{folder}/rows.jsonl", "--column", "text", *target]
             command += ["--questions", f"{folder}/questions.json", "--out", f"{folder}/out.jsonl"]
             command += ["--concurrency", str(at_once)]
-            await asyncio.to_thread(subprocess.run, command, check=True, capture_output=True)
+            done = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True)
+            if done.returncode:
+                sys.exit(done.stderr)
 
 
 async def forward_passes(vllm: Http) -> int:

@@ -1,0 +1,34 @@
+"""What a table costs on Flash-Next's real cache and scheduler, with the `spark` recipe and default settings."""
+
+from contextlib import aclosing
+
+import pytest
+
+from benchmarks.rig import post
+from benchmarks.states import Workload
+from oneletter.http import Http
+from tests.support.dry import dry_vllm
+from tests.support.servers import client, running_shim
+
+ROWS = 64  # the cache holds about 40 prompts
+
+
+@pytest.fixture(scope="module")
+def spark():
+    with dry_vllm("spark") as url:
+        yield url
+
+
+@pytest.mark.parametrize("way", ["--endpoint", "--vllm", "ordinary requests"])
+async def test_a_state_is_paid_for_once_under_load_and_after_it(spark, way):
+    with running_shim(vllm=spark) as url, client(spark) as vllm:
+        table = Workload(vllm.get("/v1/models").json()["data"][0]["id"], ROWS, 700, 4)
+        before = vllm.get("/dry").json()["tokens_computed"]
+        if way == "ordinary requests":
+            await table.send(url, ROWS)
+        else:
+            await table.batch([way, url if way == "--endpoint" else spark], ROWS)
+        assert (vllm.get("/dry").json()["tokens_computed"] - before) / ROWS <= 1350
+        async with aclosing(Http(url, timeout_s=120)) as shim:
+            usage = (await post(shim, table.bodies()[0]))["usage"]
+        assert usage["x_computed_tokens"] <= usage["input_tokens"] + 3 * 64
