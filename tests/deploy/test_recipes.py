@@ -126,7 +126,8 @@ def test_a_recipe_file_extends_ours_with_paths_beside_itself():
     assert (flag(made, "--max-model-len"), flag(made, "--moe-backend")) == ("32768", "marlin")
     assert "--language-model-only" not in made.args
     assert plan.weights_root == SAMPLE.parent.resolve() / "models/flash next"
-    assert (plan.shim.port, plan.shim_env()) == (8100, {"SHIM_PROFILE": str(SAMPLE.parent / "tickets.profile.json")})
+    assert plan.shim.port == 8100
+    assert plan.shim_env() == {"SHIM_WORDING": "pairs", "SHIM_PROFILE": str(SAMPLE.parent / "tickets.profile.json")}
     assert flag(container(str(SAMPLE), "short", "mtp"), "--max-model-len") == "4096"
 
 
