@@ -95,3 +95,5 @@ def test_the_estimate_comes_from_random_fitting_rows_alone_and_is_near_the_certi
     rewrite("out.csv", [row | {"team": "fraud"} if "certify" in row[DRAWN] else row for row in read("out.csv")])
     assert prospect() == honest
     assert not calibrate()["certified"]
+    label(labelling(), 150, lambda _: None)
+    assert prospect().now < honest.now

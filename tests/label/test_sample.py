@@ -1,6 +1,7 @@
 """Drawing a sample, keeping its labels, and taking it up again."""
 
 import json
+import shutil
 from pathlib import Path
 
 import openpyxl
@@ -11,6 +12,7 @@ from oneletter.tables.read import open_table
 from oneletter.tables.sample import DRAWN
 from oneletter.tables.state import States
 from tests.label.kit import FILES, TEAM, label, labelling, read, rewrite, set_up, text, truth, write
+from tests.support.servers import ROOT
 
 MOOD = {"type": "score", "criteria": ["Calm", "Cross, a little", "=Furious"]}
 
@@ -116,6 +118,18 @@ def test_the_workbook_is_the_same_sample_with_drop_downs(run):
     run(f"label t.csv {FILES} --out s.xlsx --workbook --rows 40")
     sheet = openpyxl.load_workbook("s.xlsx").active
     assert (sheet.max_row, sheet["C2"].value) == (41, "cards")
+    assert openpyxl.load_workbook("s.kept-1.xlsx").active["C2"].value == "Cards"
+
+
+def test_a_sample_of_version_1_is_taken_up():
+    shutil.copy(ROOT / "tests/samples/sample-v1.csv", "out.csv")
+    work = labelling()
+    assert [(each.mark.purpose, each.labels.get("team")) for each in work.entries] == [
+        ("fit", "cards"),
+        ("certify", None),
+        ("picked", "loans"),
+    ]
+    assert str(work.turn().entry.mark) == "4 fit"
 
 
 def log_line(state, question=TEAM, **options):

@@ -25,6 +25,7 @@ from oneletter.decide.gates.embedder import embed_all
 from oneletter.decide.gates.encoder import DEFAULT_ENCODER, Encoder
 from oneletter.decide.gates.ladder import ReadStage
 from oneletter.decide.gates.profile import Calibrated, Profile, question_digest
+from oneletter.decide.gates.terms import StateForm, instructions_digest
 from oneletter.decide.retrying import Retrying
 from oneletter.errors import UsageError, printable
 from oneletter.progress import SILENT, Progress
@@ -106,8 +107,9 @@ class Matching:
             }
 
         taught = await teach(pupils, draws, sizes, self.agreement, teacher)
+        form = StateForm.of([item.state for item in items], job.states.columns)
         policies = {
-            question_digest(question): _policy(name, question, taught[name], reads[name])
+            question_digest(question): _policy(name, question, taught[name], reads[name], None if for_table else form)
             for name, question in job.questions.items()
         }
         profile = Profile(
@@ -142,11 +144,13 @@ class Matched:
         )
 
 
-def _policy(name: str, question: Question, taught: Taught, read: ReadStage) -> Calibrated:
+def _policy(name: str, question: Question, taught: Taught, read: ReadStage, form: StateForm | None) -> Calibrated:
     return Calibrated(
         id=name,
         digest=question_digest(question),
         outcomes=question.outcomes,
+        instructions=instructions_digest(question),
+        state=form,
         confirm=(1 + 1 / len(question.outcomes)) / 2,
         match=taught.match,
         stages=(taught.stage, read) if taught.stage else (read,),

@@ -12,6 +12,7 @@ from oneletter.errors import UsageError
 from oneletter.label.draw import Drawn, Population
 from oneletter.label.ledger import Ledger, Slip
 from oneletter.tables.labelled import labelled_rows
+from oneletter.tables.review import is_answered
 from oneletter.tables.sample import Mark
 from oneletter.tables.state import States
 from oneletter.tables.table import Table
@@ -114,6 +115,8 @@ class Labelling:
 
     def add_reviewed(self, table: Table) -> tuple[int, int]:
         """Take labelled rows in as picked ones. Gives how many were, and how many a test must be able to draw."""
+        if any(is_answered(table, name) for name in self.questions):
+            raise UsageError(f"{table.path} holds a model's answers", "give the review file that people filled in")
         texts = {self._population.text_of(each.state) for each in self.entries}
         taken = spared = 0
         for row, state, labels in list(labelled_rows(table, self.questions, self.columns, partial=True)):

@@ -1,13 +1,16 @@
 """The labelled file, which is all that a labelling remembers."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from oneletter.errors import UsageError
 from oneletter.files import file_hash
 from oneletter.label.source import moved, numbered
+from oneletter.progress import Progress
 from oneletter.tables.cells import Formatted, fold
+from oneletter.tables.edits import keeping_edits
 from oneletter.tables.labelled import labelled_rows
 from oneletter.tables.labels import label_names
 from oneletter.tables.read import open_table
@@ -74,7 +77,9 @@ class Ledger:
             (each.row, [*(names.get(each.labels.get(name, "")) for name, names in self._names.items()), str(each.mark)])
             for each in entries
         ]
-        layout.write(self.path, rows)
+        # A workbook that has been through a spreadsheet may hold comments and sheets that we do not read.
+        with keeping_edits(self.path, Progress()) if self.kind == "xlsx" else nullcontext():
+            layout.write(self.path, rows)
         self._hash = self._on_disk()
 
     def _on_disk(self) -> str | None:

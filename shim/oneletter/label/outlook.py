@@ -1,7 +1,7 @@
 """What the labels so far would buy, and which other rows would teach most. No certifying row is ever looked at."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from oneletter.calibrate.certificate import errors_allowed
 from oneletter.calibrate.heads import Embedded, fit_encoder, own_words
 from oneletter.calibrate.policy import Answers, forecast_policies
-from oneletter.calibrate.procedure import Evidence, Goal, as_given, learn
+from oneletter.calibrate.procedure import SKIPPED, Evidence, Goal, as_given, learn
 from oneletter.calibrate.rounds import Headway, Round, rounds
 from oneletter.decide.gates.encoder import Encoder, Vectors
 from oneletter.files import digest
@@ -32,6 +32,8 @@ class Harvest:
     random: Labelled
     in_test: int
     """How many of `random` the test that is filled would learn from."""
+    skipped: Sequence[Text]
+    """Random fitting rows with no label. They stand for the certifying rows that will count as wrong."""
     picked: Labelled
     headway: Headway
     most: int | None
@@ -45,6 +47,7 @@ class Harvest:
             labelling.questions[name],
             [(each.state, each.labels[name]) for each in fitting],
             sum(headway.uses(each.mark) for each in fitting),
+            [each.state for each in labelling.entries if each.mark.purpose == "fit" and name in each.mark.skipped],
             [(each.state, each.labels[name]) for each in labelled if each.mark.purpose == "picked"],
             headway,
             labelling.most_certifying,
@@ -110,28 +113,34 @@ class Outlook:
         ahead = list(islice(coming, _ROUNDS_AHEAD))
         now = None
         if headway.filled:
-            now = self._share(harvest.question, harvest.random[: harvest.in_test], headway.filled, earlier)
-        shares = [(self._share(harvest.question, harvest.random, each, earlier), each) for each in ahead]
+            now = self._share(harvest, harvest.random[: harvest.in_test], headway.filled, earlier)
+        shares = [(self._share(harvest, harvest.random, each, earlier), each) for each in ahead]
         better = [(share, each) for share, each in shares if share and share >= (now or 0) + _WORTH_SAYING]
         for later, test in better or shares:
             return Prospect(now, later, headway.labels_to(test))
         return Prospect(now, None, None)
 
-    def _share(
-        self, question: Question, labelled: Labelled, test: Round, earlier: Mapping[str, Answers]
-    ) -> float | None:
+    def _share(self, harvest: Harvest, labelled: Labelled, test: Round, earlier: Mapping[str, Answers]) -> float | None:
         if not _enough(labelled) or not test.rows:
             return None
-        key = digest([question.model_dump(), labelled])
+        key = digest([harvest.question.model_dump(), labelled, harvest.skipped])
         if key in earlier:
             self._answers[key] = earlier[key]
         if key not in self._answers:
-            embedded, labels = self._embedded(question, labelled)
-            evidence = Evidence(question.outcomes, np.array(labels), np.ones(len(labels), dtype=np.bool_), {}, embedded)
-            self._answers[key] = learn(evidence, Goal(self._max_error, risk=test.risk), test.rows).answers
+            self._answers[key] = self._cross_validated(harvest, labelled, test)
         allowed = errors_allowed(test.rows, self._max_error, test.risk)
         (forecast,) = forecast_policies({}, {"encoder": self._answers[key]}, allowed, 0)
         return int(forecast.automated * 20) / 20  # it is no more exact than that
+
+    def _cross_validated(self, harvest: Harvest, labelled: Labelled, test: Round) -> Answers:
+        embedded, labels = self._embedded(harvest.question, labelled)
+        evidence = Evidence(harvest.question.outcomes, np.array(labels), np.full(len(labels), True), {}, embedded)
+        learned = learn(evidence, Goal(self._max_error, risk=test.risk), test.rows)
+        if not harvest.skipped:
+            return learned.answers
+        unlabelled = replace(embedded, vectors=self._embed(harvest.skipped))
+        skips = learned.answer(replace(evidence, labels=np.full(len(harvest.skipped), SKIPPED), embedded=unlabelled))
+        return Answers(*map(np.append, vars(learned.answers).values(), vars(skips).values()))
 
     def _embedded(self, question: Question, labelled: Labelled) -> tuple[Embedded, list[int]]:
         words = own_words(question)

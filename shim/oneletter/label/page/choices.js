@@ -15,7 +15,10 @@ export class Choices {
   #keys = "";
 
   constructor(choose) {
-    this.choose = choose;
+    this.choose = (outcome) => {
+      this.#search.value = "";
+      choose(outcome);
+    };
     this.#search.addEventListener("input", () => this.#filter());
   }
 
@@ -26,7 +29,7 @@ export class Choices {
     this.#keys = question.type === "noul" ? "yn" : this.#options.length > KEYS.length ? "" : KEYS;
     this.#search.hidden = this.#options.length < SEARCH_FROM;
     this.#search.placeholder = this.#keys ? "Press / to search" : "Type to search, then Enter";
-    this.#search.value = "";
+    if (this.#keys) this.#search.value = ""; // otherwise it holds what was typed while the last label was saved
     this.#filter();
     if (this.#keys) this.#search.blur();
     else if (matchMedia("(hover: hover)").matches) this.#search.focus({ preventScroll: true });

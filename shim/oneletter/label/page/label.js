@@ -89,8 +89,8 @@ addEventListener("keydown", (event) => {
   const onButton = event.key === "Enter" && event.target instanceof HTMLButtonElement;
   if (event.ctrlKey || event.metaKey || event.altKey || event.isComposing || onButton) return;
   const key = keyOf(event);
-  if (event.repeat && !(choices.searching && key !== "Enter" && (choices.typed || key.endsWith("Down")))) return; // a held key labels one row
-  if (busy && !choices.searching) waiting.push(key);
+  if (event.repeat && !["ArrowUp", "ArrowDown"].includes(key)) return; // a held key labels one row
+  if (busy && (!choices.searching || key === "Enter")) waiting.push(key);
   else if (press(key)) event.preventDefault();
 });
 
