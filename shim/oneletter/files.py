@@ -18,7 +18,8 @@ from oneletter.documents import TOO_DEEP, from_json_text, from_yaml_text
 from oneletter.errors import UsageError
 
 _MAX_DOCUMENT_BYTES = 32 << 20
-_FIRST_ACCENTS = re.compile(rb"[\x80-\xff]{1,64}.{0,10}[\x80-\xbf]{0,3}")  # it ends on a whole character
+# It ends on a whole character. With its first byte apart, `re` skips over ASCII several times as fast.
+_FIRST_ACCENTS = re.compile(rb"[\x80-\xff][\x80-\xff]{0,63}.{0,10}[\x80-\xbf]{0,3}")
 # Two bytes of a UTF-8 character. Those that also spell a letter before closing punctuation, as in ß“, are left out.
 _UTF8_PAIR = re.compile(
     rb"[\xc2\xc3\xe2][\x80-\xbf]|[\xc4-\xf4][\x80-\x84\x86-\x90\x98\x9a\x9c-\x9f\xb5-\xba\xbc-\xbf]"

@@ -207,8 +207,7 @@ def write_report(result: Result, path: Path) -> None:
         series = {"uncorrected": calls(outcome.before)} if outcome.before else {}
         series["with the profile"] = calls(outcome.after)
         charts = [reliability_chart(series), risk_chart(series, max_error=max_error)]
-        asked = "Can the probabilities be trusted?"
-        words = [f"{asked} {name.capitalize()}: {trust(each)}" for name, each in reversed(series.items())]
+        words = [f"Can the probabilities be trusted, {name}? {trust(each)}" for name, each in reversed(series.items())]
         more = [*_details(figures(outcome)), *words, *charts, *_alternatives(outcome.learned.estimates)]
         sections.append(Section(top.title, [*top.blocks, *more]))
     promise = _PROMISE.format(confidence=as_given(CONFIDENCE), error=as_given(max_error))
