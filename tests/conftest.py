@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.fixtures import fake, fake_url, shim, start_shim  # noqa: F401
-from tests.support.llama import llama_server
+from tests.support.llama import llama_server, tiny_gguf
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
@@ -31,6 +31,12 @@ def shim_url(shim):  # noqa: F811
 @pytest.fixture
 def llama_url():
     with llama_server() as url:
+        yield url
+
+
+@pytest.fixture
+def quick_llama_url(tmp_path):
+    with llama_server("--model", tiny_gguf(tmp_path / "tiny.gguf"), "--ctx-size", 8192) as url:
         yield url
 
 

@@ -1,6 +1,7 @@
 """On a real llama-server. A stand-in plays only what its build cannot: a trained decision model, and a slow load."""
 
 import asyncio
+import json
 import math
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
@@ -9,8 +10,10 @@ import pytest
 from starlette.applications import Starlette
 from starlette.responses import JSONResponse
 from starlette.routing import Route
+from typer.testing import CliRunner
 
 import oneletter
+from oneletter.cli.doctor import app as doctor
 from oneletter.decide.readout.template import build_template
 from oneletter.engines.engine import Prompt
 from oneletter.engines.llama.engine import LlamaEngine
@@ -19,7 +22,7 @@ from oneletter.errors import UsageError
 from oneletter.settings import Settings, load_settings
 from tests.support.asking import DAMAGED, QUEUE, STATE, answer, decide, nouls, numbered, post, problem, request
 from tests.support.llama import llama_server, tiny_gguf
-from tests.support.servers import ROOT, client, free_port, running
+from tests.support.servers import ROOT, client, eventually, free_port, running
 
 SKEWED = ["--top-k", 2, "--min-p", 0.5, "--repeat-penalty", 3, "--mirostat", 2, "--dynatemp-range", 0.9]
 
@@ -63,7 +66,7 @@ async def test_labels_have_the_logprobs_of_the_whole_softmax_whatever_the_server
 
 
 def test_255_options_are_all_read_with_their_mass(on_llama, tiny_url):
-    found = answer(on_llama(tiny_url), numbered(255))
+    found = answer(on_llama(tiny_url), numbered(255), wording="pairs")
     assert len(found["probabilities"]) == 255 and min(found["probabilities"].values()) > 0
     assert math.fsum(found["probabilities"].values()) == pytest.approx(1)
     assert 0.1 < found["x_label_mass"] < 1
@@ -154,6 +157,15 @@ def test_the_library_and_the_back_ends_file_reach_it(start_shim, tiny_url, tmp_p
     assert routed["answers"]["q"]["noul"] == pytest.approx(direct.answers["q"].noul, abs=1e-3)
 
 
+def test_behind_its_router_the_model_is_named(on_llama, tiny, tmp_path):
+    for name in ("one", "two"):
+        (tmp_path / f"{name}.gguf").symlink_to(tiny)
+    with llama_server("--model", "", "--models-dir", tmp_path) as url:
+        assert "router of several models" in post(on_llama(url), request()).text
+        shim = on_llama(url, model="two")
+        assert eventually(lambda: post(shim, request()).json().get("model")) == "two"
+
+
 def test_a_flag_overrides_the_other_engines_variable(monkeypatch):
     monkeypatch.setenv("SHIM_VLLM", "http://127.0.0.1:1")
     assert load_settings(llama="http://127.0.0.1:2").vllm is None
@@ -207,3 +219,12 @@ async def test_a_caller_who_leaves_frees_its_turn_at_any_stage():
     await start(((1,), 6), ((1,), 1), ((2,), 6), ((3,), 1))  # running; and waiting in line, for room, for a seat
     await start(((4,), 5), ((5,), 5))
     assert entered == [((1,), 6), ((4,), 5), ((5,), 5)]
+
+
+def test_doctor_examines_it_and_finds_that_random_weights_know_nothing(tiny_url):
+    ran = CliRunner().invoke(doctor, ["--llama", tiny_url, "--json"])
+    findings = {each["check"]: each for each in json.loads(ran.stdout)["findings"]}
+    faults = {check: each["status"] for check, each in findings.items() if each["status"] != "ok"}
+    assert (ran.exit_code, faults) == (1, {"context": "warn", "thinking-off": "fail", "opposites": "fail"})
+    assert {"long-lists", "control-tokens", "prefix-cache", "repeatability"} < findings.keys()
+    assert "--ctx-size" in findings["context"]["fix"] and "vLLM" not in ran.stdout

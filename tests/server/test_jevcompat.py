@@ -10,7 +10,7 @@ import pytest
     ("engine", "keys"), [pytest.param("vllm", [None, "a-key"], marks=pytest.mark.live), ("llama", ["a-key"])]
 )
 def test_jevcompat_passes_every_must_and_should(request, start_shim, tmp_path, engine, keys):
-    behind = {"vllm": None, engine: request.getfixturevalue("live_url" if engine == "vllm" else "llama_url")}
+    behind = {"vllm": None, engine: request.getfixturevalue("live_url" if engine == "vllm" else "quick_llama_url")}
     for key in keys:
         url = str(start_shim(**behind, api_key=key, timeout=600).base_url).rstrip("/")
         report = tmp_path / f"{key}.json"

@@ -45,7 +45,7 @@ def llama_server(*arguments, port=None):
             eventually(loaded, 300)
             yield url
         finally:
-            process.kill()
+            process.terminate()  # a router then stops its children
             process.wait()
 
 

@@ -31,7 +31,8 @@ def doctor(
         str | None, typer.Argument(metavar="[RECIPE]", help=f"{RECIPE_HELP} Default: the one that fits this machine.")
     ] = None,
     vllm: Annotated[str | None, flag("URL", "A running vLLM to test.", envvar="SHIM_VLLM")] = None,
-    model: Annotated[str | None, flag("NAME", "The name that --vllm serves; with a recipe, as for `up`.")] = None,
+    llama: Annotated[str | None, flag("URL", "A running llama-server to test.", envvar="SHIM_LLAMA")] = None,
+    model: Annotated[str | None, flag("NAME", "The name that is served; with a recipe, as for `up`.")] = None,
     switches: Switches = None,
     overrides: Overrides = None,
     port: ShimPort = None,
@@ -41,10 +42,10 @@ def doctor(
     ignore: Ignored = None,
     as_json: AsJson = False,
 ) -> None:
-    """Say what is wrong with a machine, a recipe or a running vLLM, and the fix. Exits with 1 if a check fails."""
+    """Say what is wrong with a machine, a recipe or a running engine, and the fix. Exits with 1 if a check fails."""
     machine, plan = this_machine(), None
     ignored = known_checks(ignore or ())
-    if recipe or not vllm:
+    if recipe or not (vllm or llama):
         changes = overrides_from(overrides, port, vllm_port, ple_table, draft_vocab)
         selection = Selection(recipe or report.fitting_recipe(machine), switches or (), model, changes)
         plan = make_plan(load(selection), machine)
@@ -52,7 +53,7 @@ def doctor(
     findings = []
     if plan and not as_json:
         stdout.print(f"{plan.recipe.name}: {plan.recipe.summary}")
-    for finding in report.examine(plan, machine, vllm, model):
+    for finding in report.examine(plan, machine, vllm, model, None if recipe else llama):
         findings.append(finding)
         if not as_json:
             stdout.print(str(finding))

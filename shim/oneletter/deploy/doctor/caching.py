@@ -27,7 +27,7 @@ async def check_cache(decider: Decider, vllm: Amending) -> AsyncIterator[Finding
     if preview and not caching:
         yield Finding("prefix-cache", "skip", "each question computes its state again")
     else:
-        yield await _prefix_cache(decider)
+        yield await prefix_cache(decider)
     yield await _cached_reads(decider, vllm) if caching else Finding("cached-reads", "skip", "prefix caching is off")
 
 
@@ -40,7 +40,7 @@ def _log(opening: str, entries: int) -> str:
     return " ".join([opening, *(f"Parcel {number} left the depot and was signed for." for number in range(entries))])
 
 
-async def _prefix_cache(decider: Decider) -> Finding:
+async def prefix_cache(decider: Decider) -> Finding:
     """A state that the server has never seen, with two questions, and then with two others."""
     state = _log(f"Log {secrets.token_hex(8)}.", _ORDINARY_ENTRIES)
     await decider.decide(asking(state, "Was any parcel lost?", "Is this a delivery log?"))

@@ -1,8 +1,9 @@
-"""Checks of a running vLLM, made through the shim's own engine and readout."""
+"""Checks of a running vLLM or llama-server, made through the shim's own engine and readout."""
 
 import os
 from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from urllib.parse import urlsplit
@@ -11,6 +12,7 @@ import psutil
 
 from oneletter.decide.connect import open_decider
 from oneletter.decide.decider import Decider
+from oneletter.decide.llama import OnLlama
 from oneletter.decide.readout.readout import Readout
 from oneletter.decide.readout.tokenizer import PlainTokenizer
 from oneletter.deploy.doctor import caching, lists, numbers
@@ -20,6 +22,7 @@ from oneletter.deploy.doctor.probes import OPPOSITE, WARM_UP, Amending, ask
 from oneletter.deploy.plan import KEY_VARIABLE, Plan, backends_file
 from oneletter.deploy.schema import Recipe
 from oneletter.engines.engine import Model
+from oneletter.engines.makers import LLAMA, VLLM
 from oneletter.engines.vllm.engine import VllmEngine
 from oneletter.errors import OneletterError
 from oneletter.http import Http, root_url
@@ -31,6 +34,13 @@ _FIRST_READ_S = 900  # it may compile kernels
 _ROOMY_CONTEXT = 8192
 _GOOD_MASS, _LEAST_MASS = 0.5, 0.1  # a small model falls between these; one that is thinking, far below
 _LEAST_CONTRAST = 0.2
+_LLAMA_FIXES = {
+    "exposure": "start it with --host 127.0.0.1, and open the shim instead",
+    "context": "start it with --ctx-size 16384 and no --parallel, which divides that: longer input is refused",
+    "opposites": "the model is too small, or is quantised too hard",
+    "repeatability": "serve a finer quantisation, or keep thresholds further off",
+    "prefix-cache": "start it without --cache-ram 0 and --ctx-checkpoints 0",
+}
 
 
 async def check_plan(plan: Plan, url: str | None = None) -> list[Finding]:
@@ -48,6 +58,12 @@ async def check_vllm(
     min_context = load_settings(min_context=min_context).min_context
     settings = load_settings(model=model, vllm_api_key=key, min_context=0, timeout=_FIRST_READ_S, wording=wording)
     return await _collected(_checks(url, settings, min_context))
+
+
+async def check_llama(url: str, model: str | None) -> list[Finding]:
+    settings = load_settings(llama=url, model=model, min_context=0, timeout=_FIRST_READ_S)
+    findings = await _collected(_llama_checks(root_url(url), settings, load_settings(llama=url).min_context))
+    return [replace(each, fix=_LLAMA_FIXES.get(each.check, each.fix)) if each.fix else each for each in findings]
 
 
 async def _collected(checks: AsyncIterator[Finding]) -> list[Finding]:
@@ -80,6 +96,22 @@ async def _checks(url: str, settings: Settings, min_context: int) -> AsyncIterat
             yield finding
 
 
+async def _llama_checks(url: str, settings: Settings, min_context: int) -> AsyncIterator[Finding]:
+    async with aclosing(OnLlama(url, settings)) as decider:
+        serving = await decider.engine.lookout.current()
+        relayed = ", a trained decision model, so requests go to its own route" if serving.trained_to_decide else ""
+        yield Finding("model", "ok", f"{url} serves {serving.name}{relayed}")
+        yield await _exposure(url, LLAMA)
+        if not serving.trained_to_decide:
+            yield _context(serving.context, min_context)
+            yield _thinking_off(await ask(decider, WARM_UP))
+            yield await _control_tokens(await decider.engine.model())
+            yield await caching.prefix_cache(decider)
+            yield await lists.long_lists(decider, settings.wording)
+        yield await _opposites(decider)
+        yield await numbers.repeatability(decider)
+
+
 async def _relay_checks(url: str, recipe: Recipe) -> AsyncIterator[Finding]:
     """A trained decision model has no letters, template or prefix cache to examine."""
     with TemporaryDirectory() as folder:
@@ -92,7 +124,7 @@ async def _relay_checks(url: str, recipe: Recipe) -> AsyncIterator[Finding]:
             yield await numbers.repeatability(relay)
 
 
-async def _exposure(url: str) -> Finding:
+async def _exposure(url: str, engine: str = VLLM) -> Finding:
     parts = urlsplit(url)
     hosts = {parts.hostname or ""}
     if is_loopback(parts.hostname or ""):
@@ -100,10 +132,10 @@ async def _exposure(url: str) -> Finding:
             listening = [each.laddr for each in psutil.net_connections("tcp") if each.status == psutil.CONN_LISTEN]
             hosts |= {address.ip for address in listening if address and address.port == parts.port}
     if not (open_on := sorted(host for host in hosts if not is_loopback(host))):
-        return Finding("exposure", "ok", "vLLM listens on loopback alone")
+        return Finding("exposure", "ok", f"{engine} listens on loopback alone")
     async with aclosing(Http(url)) as keyless:
-        guarded = (await keyless.get("/v1/models")).status in (401, 403)
-    detail = f"vLLM listens on {open_on[0]}, with {'a key that covers only some routes' if guarded else 'no key'}"
+        guarded = (await keyless.get("/props" if engine == LLAMA else "/v1/models")).status in (401, 403)
+    detail = f"{engine} listens on {open_on[0]}, with {'a key that covers only some routes' if guarded else 'no key'}"
     fix = "start it with --host 127.0.0.1 (BIND=127.0.0.1 in MiaAI Lab's recipe), and open the shim instead"
     return Finding("exposure", "warn" if guarded else "fail", detail, fix)
 

@@ -25,12 +25,16 @@ _HIDDEN = "***"
 _QUANTITY = re.compile(r"\d{1,6}(\.\d+)?[kmgtKMGT]?")
 
 
-def examine(plan: Plan | None, machine: Machine, vllm: str | None, model: str | None) -> Iterator[Finding]:
-    """A recipe on this machine, and the vLLM at `vllm`, or else the recipe's own if that is running."""
+def examine(
+    plan: Plan | None, machine: Machine, vllm: str | None, model: str | None, llama: str | None = None
+) -> Iterator[Finding]:
+    """A recipe on this machine, and the servers that are named, or else the recipe's own if that is running."""
     if plan:
         yield from examine_recipe(plan, machine, ask_vllm=not vllm)
     if vllm:
         yield from asyncio.run(live.check_plan(plan, vllm) if plan else live.check_vllm(vllm, model))
+    if llama:
+        yield from asyncio.run(live.check_llama(llama, model))
 
 
 def examine_recipe(plan: Plan, machine: Machine, *, ask_vllm: bool) -> Iterator[Finding]:
