@@ -21,7 +21,7 @@ PLAIN_READS = {"banking26": 234, "banking77": 564, "nlupp": 90, "vader": 86}
 Rows = list[dict[str, Any]]
 
 
-def _recorded(name: str) -> tuple[list[str], Rows]:
+def recorded(name: str) -> tuple[list[str], Rows]:
     header, *rows = map(json.loads, gzip.decompress((RECORDED / f"{name}.jsonl.gz").read_bytes()).splitlines())
     return header["outcomes"], rows
 
@@ -45,7 +45,7 @@ def _vader() -> tuple[list[str], Rows]:
 
 
 def _in_order(name: str) -> tuple[list[str], Rows]:
-    outcomes, rows = _vader() if name == "vader" else _recorded(name)
+    outcomes, rows = _vader() if name == "vader" else recorded(name)
     return outcomes, sorted(rows, key=lambda row: row["place"])
 
 
