@@ -18,6 +18,7 @@ from oneletter.wire.request import Options, Question, Request, Text
 TABLE_RULES = {"how tables are read": "2"}  # a journal without this fact was begun by 0.1
 _READING = "the choice of columns, or how the input is read,"
 _BULK = Options(priority="bulk")
+_TRUNCATING = Options(priority="bulk", truncate=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +38,7 @@ class Job:
     model: str | None
     identity: Mapping[str, str]
     """What must stay the same for a run to resume, under the words that an error uses for it."""
+    truncate: bool = False
 
     @classmethod
     def of(
@@ -63,6 +65,11 @@ class Job:
         identity = {**self.identity, _READING: _digest([self.identity[_READING], rows, at_random])}
         return replace(self, table=replace(self.table, rows=few, as_before=None), identity=identity)
 
+    def truncating(self) -> "Job":
+        """Keeping the start and end of a row that is over the context, which would otherwise get an error."""
+        identity = {**self.identity, _READING: _digest([self.identity.get(_READING), "truncate"])}
+        return replace(self, identity=identity, truncate=True)
+
     def as_begun(self, fact: Callable[[str], str | None]) -> "Job":
         """Given the facts of an unfinished run: this job, reading its rows by the rules that were in force then."""
         same = all(fact(name) == value for name, value in self.identity.items())
@@ -79,7 +86,8 @@ class Job:
 
     def request(self, state: Text) -> Request:
         # The questions were validated once, and a table may have millions of rows.
-        return Request.model_construct(state=state, model=self.model, questions=self.questions, x_options=_BULK)
+        options = _TRUNCATING if self.truncate else _BULK
+        return Request.model_construct(state=state, model=self.model, questions=self.questions, x_options=options)
 
     def check_unchanged(self) -> None:
         if file_hash(self.table.path) != self.identity["the input"]:

@@ -32,6 +32,7 @@ class Summary:
     rows: int = 0
     errors: int = 0
     retryable: int = 0
+    truncated: int = 0
     for_review: int | None = None
     beyond_review: int = 0
     """How many more need a person, and are past the review file's cap."""
@@ -46,6 +47,7 @@ class Summary:
         self.rows += 1
         self.errors += bool(verdict.error)
         self.retryable += verdict.retry
+        self.truncated += bool(verdict.omitted)
         for name, decision in zip(questions, verdict.decisions, strict=False):
             answers, answer = self.answers.setdefault(name, {}), str(decision.answer)
             answers[answer] = answers.get(answer, 0) + 1
@@ -98,7 +100,7 @@ class Output:
         for path in self.paths:
             kind_to_write(path)
         check_outputs([*self.paths, journal_path(self.path)], [job.table.path, *also_read])
-        AnswerColumns.beside(job.table, job.questions, self.prefix, matched=matched, runner_up=self.runner_up)
+        AnswerColumns.beside(job, self.prefix, matched=matched, runner_up=self.runner_up)
         check_no_labels(self.path)
         if self.review:
             review_layout(job.table, job.questions, gated=True)
@@ -106,14 +108,14 @@ class Output:
 
     def check_row(self, job: Job, row: Row, position: int) -> None:
         if any(kind_to_write(path) == "xlsx" for path in self.paths):
-            check_fits_workbook(job.table, row, position, added=4 * len(job.questions) + 1)
+            check_fits_workbook(job.table, row, position, added=4 * len(job.questions) + 1 + job.truncate)
 
     def write(self, job: Job, journal: Journal, summary: Summary, *, gated: bool, matched: bool = False) -> None:
         """Write both files, counting their rows into `summary`."""
         check_no_labels(self.path)
         self._remove_drafts()
         ids = list(job.questions)
-        columns = AnswerColumns.beside(job.table, ids, self.prefix, matched=matched, runner_up=self.runner_up)
+        columns = AnswerColumns.beside(job, self.prefix, matched=matched, runner_up=self.runner_up)
         columns = replace(columns, gated=gated)
         summary.by_encoder = dict.fromkeys(ids, 0) if matched else None
         levels = [level_names(question) for question in job.questions.values()]

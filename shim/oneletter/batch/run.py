@@ -88,13 +88,13 @@ async def answer_columns(
     deciding: Deciding | None = None,
 ) -> tuple[list[str], list[list[Cell]]]:
     """For a table in memory: the names of the new columns, and each row's cells. `path` is for the journal."""
-    AnswerColumns.beside(job.table, job.questions, prefix, matched=deciding is not None)
+    AnswerColumns.beside(job, prefix, matched=deciding is not None)
     levels = [level_names(question) for question in job.questions.values()]
     with open_journal(path) as journal:
         journal.begin(job.identity)
         journal.plan(item.key for item in job.items())
         await (deciding or decide_rows)(job, journal, decider, pace, progress)
-        columns = AnswerColumns.beside(job.table, job.questions, prefix, matched=_is_matched(journal))
+        columns = AnswerColumns.beside(job, prefix, matched=_is_matched(journal))
         columns = replace(columns, gated=is_gated(journal))
         verdicts = [verdict for item in job.items() if (verdict := journal.get(item.key))]
         journal.finish()

@@ -6,11 +6,11 @@ from typing import NamedTuple, TypeVar
 
 from pydantic_core import from_json, to_json
 
+from oneletter.batch.job import Job
 from oneletter.errors import UsageError
 from oneletter.letters.answers import top_outcome, top_probability
 from oneletter.tables.cells import Cell, fold
 from oneletter.tables.review import BY, GATE, PROBABILITY, RUNNER_UP
-from oneletter.tables.table import Table
 from oneletter.wire.reply import Answer, Gate, Reply
 
 T = TypeVar("T")
@@ -46,15 +46,18 @@ class Verdict(NamedTuple):
     error: str | None = None
     retry: bool = False
     """The server failed, not the row, so the next run asks again."""
+    omitted: int = 0
+    """The most tokens of the state that any question did not see."""
 
     @classmethod
     def of(cls, reply: Reply, ids: Iterable[str]) -> "Verdict":
-        return cls(tuple(Ruling.of(reply.answers[name]) for name in ids))
+        omitted = max(answer.x_omitted_tokens or 0 for answer in reply.answers.values())
+        return cls(tuple(Ruling.of(reply.answers[name]) for name in ids), omitted=omitted)
 
     @classmethod
     def from_json(cls, data: bytes) -> "Verdict":
-        decisions, error, retry = from_json(data)
-        return cls(tuple(Ruling(*each) for each in decisions), error, retry)
+        decisions, *rest = from_json(data)
+        return cls(tuple(Ruling(*each) for each in decisions), *rest)
 
     def spelt(self, levels: Sequence[Mapping[int, str]]) -> "Verdict":
         """With a name in place of each level that has one. `levels` has an entry for each question."""
@@ -87,16 +90,17 @@ class AnswerColumns:
     gated: bool = True
     matched: bool = False
     runner_up: bool = False
+    omitted: str | None = None
+    """The column for the tokens that were left out, in a run that truncates."""
 
     @classmethod
-    def beside(
-        cls, table: Table, ids: Iterable[str], prefix: str, *, matched: bool = False, runner_up: bool = False
-    ) -> "AnswerColumns":
+    def beside(cls, job: Job, prefix: str, *, matched: bool = False, runner_up: bool = False) -> "AnswerColumns":
         """Raises where a name is taken, even that of a gate: whether there will be any is not known yet."""
-        stems = [prefix + name for name in ids]
+        table, stems = job.table, [prefix + name for name in job.questions]
         taken = {fold(name) for name in (*table.columns, *stems)}
         error = prefix + ("oneletter_error" if fold(f"{prefix}error") in taken else "error")
-        columns = cls(stems, error, matched=matched, runner_up=runner_up)
+        omitted = f"{prefix}omitted_tokens" if job.truncate else None
+        columns = cls(stems, error, matched=matched, runner_up=runner_up, omitted=omitted)
         if clash := first_clash(table.columns, columns.names):
             if fold(clash) in map(fold, table.columns):
                 raise UsageError(
@@ -111,7 +115,8 @@ class AnswerColumns:
         suffixes: tuple[str, ...] = ("", PROBABILITY, GATE) if self.gated else ("", PROBABILITY)
         suffixes += (BY,) if self.matched else ()
         suffixes += (RUNNER_UP,) if self.runner_up else ()
-        return [*(stem + suffix for stem in self.stems for suffix in suffixes), self.error]
+        last = [self.omitted, self.error] if self.omitted else [self.error]
+        return [stem + suffix for stem in self.stems for suffix in suffixes] + last
 
     def cells(self, verdict: Verdict) -> list[Cell]:
         if verdict.error:
@@ -121,7 +126,7 @@ class AnswerColumns:
             cells += decision[: 3 if self.gated else 2]
             cells += [decision.by or "model"] if self.matched else []
             cells += [decision.runner_up] if self.runner_up else []
-        return [*cells, None]
+        return [*cells, verdict.omitted, None] if self.omitted else [*cells, None]
 
 
 def first_clash(existing: Iterable[str], added: Iterable[str]) -> str | None:

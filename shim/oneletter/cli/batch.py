@@ -68,6 +68,9 @@ def batch(
     runner_up: Annotated[
         bool, typer.Option("--runner-up", help="Add each question's second likeliest answer.")
     ] = False,
+    truncate: Annotated[
+        bool, typer.Option("--truncate", help="Keep the start and end of a row that is too long; it is not certified.")
+    ] = False,
     prefix: Annotated[str, flag("TEXT", "Put this before the name of each new column.")] = "",
     no_formula_guard: Annotated[
         bool, typer.Option("--no-formula-guard", help="In CSV and TSV, put no apostrophe before text such as =1+1.")
@@ -112,6 +115,7 @@ def batch(
     with ExitStack() as stack:
         source = open_table(stack.enter_context(as_file(table)), hints, expect=column or [], progress=Progress())
         job = Job.of(source, hints, column or [], read_questions(questions), model)
+        job = job.truncating() if truncate else job
         if rows := limit or sample:
             job = job.trial(rows, at_random=bool(sample))
         written = stack.enter_context(to_file(out, source))
@@ -151,6 +155,8 @@ def _summary_text(output: Output, summary: Summary) -> str:
     lines = [f"Wrote {name}: {summary.rows:,} rows, {summary.distinct:,} distinct.", *summary.lines()]
     for question, rows in (summary.by_encoder or {}).items():
         lines.append(f"{printable(question)}: the encoder answered {rows:,} rows in the model's place.")
+    if summary.truncated:
+        lines.append(f"Too long, and decided on their start and end: {summary.truncated:,}. See omitted_tokens.")
     if summary.errors:
         lines.append(f"Not decided: {summary.errors:,}. The last column says why.")
     if summary.retryable:

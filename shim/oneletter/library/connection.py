@@ -26,6 +26,7 @@ class LabelOptions(TypedDict, total=False):
     columns: str | Sequence[str]
     match: float | str | None
     encoder: FileName | None
+    truncate: bool
     prefix: str
     concurrency: int
     retry_for: float

@@ -98,6 +98,7 @@ class Backstage:
         columns: str | Sequence[str] = (),
         match: float | str | None = None,
         encoder: FileName | None = None,
+        truncate: bool = False,
         prefix: str = "",
         concurrency: int = Pace.concurrency,
         retry_for: float = Pace.retry_for_s,
@@ -117,10 +118,10 @@ class Backstage:
         decider = await self.decider()
         card = await decider.describe(self._model)
         states = States(held.table, columns_from(columns), questions=asked)
-        job = Job(held.table, states, asked, self._model, identity={})
+        job = Job(held.table, states, asked, self._model, identity={}, truncate=truncate)
         # Named after all that its answers depend on, a journal is never taken up by another job.
         wording = [question.model_dump() for question in asked.values()]
-        name = digest([card.model_dump(), repr(matching), wording, [item.key.hex() for item in job.items()]])
+        name = digest([card.model_dump(), repr(matching), truncate, wording, [item.key.hex() for item in job.items()]])
         async with self._turns[name]:
             added = await answer_columns(job, self._folder / name, decider, prefix, pace, self._progress, deciding)
         return held.extended(*added)
