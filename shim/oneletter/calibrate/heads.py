@@ -61,7 +61,7 @@ def _fit_head(embedded: Embedded, targets: Floats) -> tuple[Head, Floats]:
     """
     rows, outcomes = targets.shape
     vectors = np.concatenate([embedded.vectors, embedded.names])
-    usable = vectors.any(axis=1)[:, None]  # a row past the encoder's limit has nothing to teach
+    usable = np.asarray(vectors.any(axis=1, keepdims=True))  # a row past the encoder's limit has nothing to teach
     mean = Packed.of(vectors.sum(axis=0, keepdims=True) / max(int(usable.sum()), 1))
     x = features(vectors, mean.array, min(_EXTRA_A_DIMENSION * vectors.shape[1], _MOST_EXTRA))
     x = np.concatenate([x, np.ones_like(x[:, :1])], axis=1) * usable

@@ -125,7 +125,7 @@ def _against(pupil: Pupil, hunch: Hunch, said: Floats) -> Answers:
 
 def _fit(pupil: Pupil, rows: Ints, said: Floats, fair: int) -> _Fitted | None:
     """The stage, and its cross-validated answers on the first sample: the later rows are no fair measure."""
-    answered = said.any(axis=1)
+    answered = np.asarray(said.any(axis=1))
     fair = int(answered[:fair].sum())
     if fair < MIN_ROWS:
         return None
