@@ -89,3 +89,11 @@ def test_a_later_step_that_has_no_room_is_refused_before_the_first(gated, shim, 
     assert problem(post(gated(READ, REASON), body))["type"] == "max_tokens_exceeded"
     assert not fake.reads()
     decide(gated(READ), body)
+
+
+def test_the_state_counts_once_however_many_requests_a_profile_makes(gated, shim):
+    body = request("word " * 500, calibrated=DAMAGED, usual=QUEUE)
+    plain, usage = decide(shim, body)["usage"], decide(gated(READ), body)["usage"]
+    assert [usage[name] for name in ("input_tokens", "prompt_tokens", "total_tokens", "x_reads")] == [
+        plain[name] for name in ("input_tokens", "prompt_tokens", "total_tokens", "x_reads")
+    ]

@@ -3,6 +3,7 @@
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
+from pydantic.json_schema import SkipJsonSchema
 
 from oneletter.wire.alarms import Alarm
 from oneletter.wire.request import Probability, Text
@@ -140,6 +141,8 @@ class Reply(_Sent):
     x_fingerprint: str | None = None
     x_traits: Traits | None = Field(default=None, description="As in /health; left out where there are none.")
     x_profile: str | None = Field(default=None, description="The hash of the profile that was followed, if any.")
+    state_tokens: SkipJsonSchema[int] = Field(default=0, exclude=True, repr=False)
+    """Never sent: the input tokens that another request about the same state would count again."""
 
 
 class Limits(_Sent):

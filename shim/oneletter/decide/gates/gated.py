@@ -125,7 +125,8 @@ class Gated(Wrapping):
             assert self._card is not None
             origin = {"x_fingerprint": self._card.fingerprint, "x_traits": self._card.traits or None}
             return Reply(model=self._card.model, answers=answers, usage=_NO_READS).model_copy(update=origin)
-        usage = sum((reply.usage for reply in replies), Usage())
+        counted_again = sum(reply.state_tokens for reply in replies[1:])
+        usage = sum((reply.usage for reply in replies), Usage.of(-counted_again, 0))
         return replies[0].model_copy(update={"answers": answers, "usage": usage})
 
     def _honest(self, request: Request, name: str, answer: Answer, climb: Ascent | None) -> Answer:

@@ -73,6 +73,7 @@ class Readout:
             model=prepared.model.info.name,
             answers=dict(zip(request.questions, answers, strict=True)),
             usage=reader.usage(),
+            state_tokens=prompter.common_length,
             x_fingerprint=effort.wording.fingerprint(prepared.template.fingerprint),
             x_traits=prepared.model.info.traits or None,
         )
