@@ -86,6 +86,8 @@ def test_after_a_signal_the_same_command_resumes(desk, how):
     Path(".0123abcd.out.csv").write_text("what a kill leaves of a draft")
     assert json.loads(desk.run("--json").out)["resumed"] == 100
     assert sorted(desk.stub.answered) == sorted(TEXTS)
+    assert Path("out.kept-1.csv").read_text() == "an earlier output"
+    Path("out.kept-1.csv").unlink()
     assert_whole(desk)
 
 

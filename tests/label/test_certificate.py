@@ -51,6 +51,16 @@ def test_between_two_sizes_every_calibration_is_the_same_one(calibrate):
     assert (calibrate()["measured_rows"], calibrate()["fitted_rows"]) == (200, 201)
 
 
+@pytest.mark.parametrize(
+    ("marker", "why"),
+    [(DRAWN, "first test is after"), ("team_probability", "--match"), ("oneletter_review_v1", "not a fair sample")],
+)
+def test_a_header_that_was_turned_into_words_still_tells(calibrate, marker, why):
+    label(labelling(), 150)
+    write("out.csv", [("Id", "Text", "Team", marker.replace("_", " ").title()), *map(dict.values, read("out.csv"))])
+    assert why in calibrate()["shortfall"]
+
+
 def test_a_small_table_is_tested_when_it_ends(calibrate):
     set_up(rows=150)
     work = labelling()

@@ -11,7 +11,7 @@ VERSION = 1
 MARKER = f"oneletter_review_v{VERSION}"
 SUGGESTED, PROBABILITY, GATE, ORIGINAL = "_suggested", "_probability", "_gate", "_original"
 RUNNER_UP, BY = "_runner_up", "_by"
-_ANY_MARKER = re.compile(r"oneletter_review_v(\d{1,9})")
+_ANY_MARKER = re.compile(r"oneletter[ _]review[ _]v(\d{1,9})")  # some tools turn a header into words
 _SEALS = re.compile(r"\[([0-9a-f]{4}(?: [0-9a-f]{4})*)\]\s*$")
 
 
@@ -35,7 +35,9 @@ def _suggesting(table: Table) -> set[str]:
 
 def is_answered(table: Table, name: str) -> bool:
     """Whether the column of that name holds a model's answers, as `batch` wrote them."""
-    return bool(table.find_all(name + PROBABILITY)) and not table.find_all(name + SUGGESTED)
+    names = {fold(column.replace("_", " ")) for column in table.columns}
+    scored, suggested = (fold((name + suffix).replace("_", " ")) in names for suffix in (PROBABILITY, SUGGESTED))
+    return scored and not suggested
 
 
 def answer_columns(table: Table, ids: Iterable[str]) -> set[str]:

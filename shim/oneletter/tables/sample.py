@@ -13,7 +13,7 @@ from oneletter.tables.table import Row, Table, listed
 
 VERSION = 1
 DRAWN = f"oneletter_sample_v{VERSION}"
-_ANY_VERSION = re.compile(r"oneletter_sample_v(\d{1,9})")
+_ANY_VERSION = re.compile(r"oneletter[ _]sample[ _]v(\d{1,9})")
 _NAME = r'"(?:[^"\\]|\\.)*"'
 _MARK = re.compile(rf"(\d{{1,9}}) (fit|certify|picked)( last)?(?: skipped (\[{_NAME}(?:, {_NAME})*\]))?")
 _PUT_BACK = "put it back from an earlier copy, with its labels empty if need be"
@@ -43,7 +43,7 @@ def is_sample(table: Table) -> bool:
 
 def marks_of(table: Table, rows: Iterable[Row]) -> list[Mark]:
     """One for each row. The rows may have been sorted, but to drop the hard ones would flatter a certificate."""
-    index = table.index(DRAWN)
+    index = next(place for place, column in enumerate(table.columns) if _ANY_VERSION.fullmatch(fold(column)))
     marks = [_parsed(row.text(index), table.where(row)) for row in rows]
     _check_places([mark.place for mark in marks], table)
     return marks
