@@ -4,8 +4,9 @@ import sys
 
 import pytest
 
+from oneletter.decide.connect import open_decider
 from oneletter.engines.embedded.engine import EmbeddedEngine
-from oneletter.errors import SetupError
+from oneletter.errors import ProfileMismatch, SetupError
 from oneletter.settings import Settings
 from tests.support.asking import QUEUE, decide, request
 from tests.support.servers import ROOT, client, shim_process
@@ -93,3 +94,10 @@ def test_the_server_warms_up_and_names_its_format(embedded, small_model):
 async def test_another_device_is_told_what_to_do(small_model):
     with pytest.raises(SetupError, match="int8 runs on x86 CPUs"):
         await EmbeddedEngine.load(Settings(model=small_model, dtype="int8", device="meta"))
+
+
+async def test_a_profile_of_version_1_was_not_made_in_eight_bits(small_model):
+    profile = ROOT / "tests/samples/release/profile-v1.json"
+    async with open_decider(Settings(model=small_model, dtype="int8", device="cpu", profile=profile)) as decider:
+        with pytest.raises(ProfileMismatch, match="runs it with dtype int8"):
+            await decider.describe()

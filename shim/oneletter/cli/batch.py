@@ -47,6 +47,7 @@ def batch(
     api_key: Key = None,
     model: Annotated[str | None, flag("NAME", "The model to ask for, or to load.")] = None,
     vllm: Annotated[str | None, flag("URL", "Without --endpoint: the vLLM to read from.")] = None,
+    llama: Annotated[str | None, flag("URL", "Without --endpoint: the llama-server to read from.")] = None,
     profile: Annotated[Path | None, flag("FILE", "Without --endpoint: a profile from `calibrate`.")] = None,
     no_model: Annotated[
         bool, typer.Option("--no-model", help="Answer from the encoder of --profile alone, with no language model.")
@@ -85,8 +86,10 @@ def batch(
     as_json: AsJson = False,
 ) -> None:
     """Add the answers to your questions to every row of a table. If it stops, the same command resumes."""
-    if endpoint is not None and (vllm or profile or no_model):
-        raise UsageError("--vllm, --profile and --no-model are for a run without --endpoint; a server uses its own")
+    if endpoint is not None and (vllm or llama or profile or no_model):
+        raise UsageError(
+            "--vllm, --llama, --profile and --no-model are for a run without --endpoint", "a server uses its own"
+        )
     if out is None and not dry_run:
         raise UsageError("name the table to write with --out, or give --dry-run")
     if limit and sample:
@@ -96,7 +99,13 @@ def batch(
     target: Target
     if endpoint is None:
         given = load_settings(
-            vllm=vllm, model=model, profile=profile, no_model=no_model or None, encoder=encoder, timeout=timeout
+            vllm=vllm,
+            llama=llama,
+            model=model,
+            profile=profile,
+            no_model=no_model or None,
+            encoder=encoder,
+            timeout=timeout,
         )
         target = for_a_job(given)
     else:

@@ -159,7 +159,7 @@ class Gated(Wrapping):
             return
         if model != profile.model:
             cause = f"the model {profile.model}, and this server runs {model}"
-        elif fingerprint == profile.fingerprint:
+        elif fingerprint == profile.fingerprint or (profile.traits or {}).get("dtype") != traits.get("dtype"):
             cause = f"{model} with {_in_words(profile.traits)}, and this server runs it with {_in_words(traits)}"
         else:
             cause = f"another prompt or build of {model} (fingerprint {profile.fingerprint}, now {fingerprint})"
