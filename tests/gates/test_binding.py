@@ -21,8 +21,9 @@ def gated(shim, start_shim, tmp_path):
         card, digest = shim.get("/health").json(), question_digest(Noul(**question))
         policy = Calibrated(id="q", digest=digest, outcomes=("yes", "no"), confirm=0.5, stages=stages)
         profile = Profile(model=card["model"], fingerprint=card["fingerprint"], questions=(policy,), **fields)
-        save_profile(profile, tmp_path / "p.json")
-        return start_shim(profile=tmp_path / "p.json")
+        path = tmp_path / f"{profile.hash}.json"  # a server follows its file, so each has its own
+        save_profile(profile, path)
+        return start_shim(profile=path)
 
     return start
 
