@@ -190,7 +190,7 @@ def test_an_array_on_one_line_may_be_longer_than_a_line(saved, monkeypatch):
         ('[{"a": 1}, "b"]', "item 2 of the array must be one object"),
         ('[{"a": 1}] [{"a": 2}]', "goes on after"),
         ("[]", "is empty"),
-        (gzip.compress(b'{"a": 1}\n' * 50)[:-9], "damaged or cut short"),
+        (gzip.compress(b'{"a": 1}\n' * 50, mtime=0)[:-9], "damaged or cut short"),
         (b"PAR1 and no more", "damaged"),
     ],
 )
