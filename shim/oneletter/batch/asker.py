@@ -111,7 +111,9 @@ class Asker:
             reply = reply.model_copy(update={"answers": reply.answers | withheld})
         for name, answer in reply.answers.items():
             if answer.x_uncertified and state is not PROBE:
-                self._say(f"The certificate of {name} does not apply: {answer.x_uncertified}.")
+                self._say(
+                    f"The certificate of {name} does not apply, so no such row is gated act: {answer.x_uncertified}."
+                )
         return Verdict.of(reply, self._job.questions)
 
     async def _check_questions(self) -> None:

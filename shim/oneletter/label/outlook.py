@@ -6,9 +6,9 @@ from itertools import islice
 
 import numpy as np
 
-from oneletter.calibrate.certificate import errors_allowed
+from oneletter.calibrate.certificate import certify, errors_allowed, plan_thresholds
 from oneletter.calibrate.heads import Embedded, fit_encoder, own_words
-from oneletter.calibrate.policy import Answers, forecast_policies
+from oneletter.calibrate.policy import Answers
 from oneletter.calibrate.procedure import SKIPPED, Evidence, Goal, as_given, learn
 from oneletter.calibrate.rounds import Headway, Round, rounds
 from oneletter.decide.gates.encoder import Encoder, Vectors
@@ -19,6 +19,7 @@ from oneletter.wire.request import Question, Text
 
 MIN_FITTING = 20
 _ROUNDS_AHEAD = 3
+_REHEARSALS = 40
 _WORTH_SAYING = 0.05
 
 Labelled = Sequence[tuple[Text, str]]
@@ -128,9 +129,7 @@ class Outlook:
             self._answers[key] = earlier[key]
         if key not in self._answers:
             self._answers[key] = self._cross_validated(harvest, labelled, test)
-        allowed = errors_allowed(test.rows, self._max_error, test.risk)
-        (forecast,) = forecast_policies({}, {"encoder": self._answers[key]}, allowed, 0)
-        return int(forecast.automated * 20) / 20  # it is no more exact than that
+        return _rehearsed(self._answers[key], len(harvest.question.outcomes), test, self._max_error)
 
     def _cross_validated(self, harvest: Harvest, labelled: Labelled, test: Round) -> Answers:
         embedded, labels = self._embedded(harvest.question, labelled)
@@ -153,6 +152,21 @@ class Outlook:
         if new := {key: state for key, state in zip(keys, states, strict=True) if key not in self._vectors}:
             self._vectors |= zip(new, self._encoder.embed(list(new.values())), strict=True)
         return np.array([self._vectors[key] for key in keys], dtype=np.float32).reshape(len(keys), self._encoder.width)
+
+
+def _rehearsed(answers: Answers, outcomes: int, test: Round, max_error: float) -> float:
+    """The share that the test certifies three times in four, on rows drawn from these answers.
+
+    The largest share that could be expected to pass is far too hopeful: a small test often fails at its first step.
+    """
+    top, wrong, random = answers.gating, answers.wrong, np.random.default_rng(0)
+    thresholds = plan_thresholds(top, wrong, errors_allowed(test.rows, max_error, test.risk), outcomes)
+    shares = []
+    for _ in range(_REHEARSALS):
+        rows = random.choice(random.integers(len(top), size=len(top)), test.rows)  # these answers are a sample too
+        found = certify(thresholds, top[rows], wrong[rows], max_error, test.risk)
+        shares.append(found.acted / test.rows if found else 0)
+    return int(np.quantile(shares, 0.25) * 20) / 20  # it is no more exact than that
 
 
 def _enough(labelled: Labelled) -> bool:
