@@ -171,6 +171,16 @@ def test_a_batch_through_a_matched_server_says_who_answered(bureau, matched):
     assert "a profile stands before it" in bureau.run("batch")[1]
 
 
+def test_the_encoders_answer_is_not_called_the_models_where_the_agreement_does_not_apply(bureau, matched):
+    bureau.clerk = Gated(Clerk(), matched)
+    Path("in.csv").write_text("\n".join(["text,body", *(f"{text(n)},{text(n)}" for n in range(5000, 5030))]))
+    policy = matched.questions[0]
+    elsewhere = policy.model_copy(update={"state": policy.state.model_copy(update={"column": "body"})})
+    before = [row["team_by"] for row in bureau.answered(match=())]
+    bureau.clerk = Gated(Clerk(), matched.model_copy(update={"questions": (elsewhere,)}))
+    assert [row["team_by"] for row in bureau.answered(match=())] == before and "encoder" in before
+
+
 def test_the_library_labels_as_the_command_does(bureau):
     with oneletter.connect(endpoint="http://127.0.0.1:1", progress=False) as decider:
         rows = decider.label([{"text": text(n)} for n in range(ROWS)], {"team": TEAM}, columns="text", match=0.85)

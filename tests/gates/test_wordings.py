@@ -7,9 +7,11 @@ import pytest
 
 from oneletter.cli import main
 from oneletter.decide.gates.ladder import ReadStage
-from oneletter.decide.gates.profile import Calibrated, Certificate, Profile, question_digest, save_profile
+from oneletter.decide.gates.profile import Calibrated, Certificate, Profile, load_profile, question_digest, save_profile
+from oneletter.decide.worded import Worded
 from oneletter.wire.reply import Bound
-from oneletter.wire.request import Choice, Options
+from oneletter.wire.request import Choice, Options, Request
+from tests.calibrate.clerk import QUESTIONS, Clerk, ticket
 from tests.support.asking import answer, decide, numbered, post, problem, request
 from tests.support.servers import ROOT
 
@@ -52,6 +54,29 @@ def test_a_profile_keeps_its_wording_whatever_the_servers(profiled, made, served
         assert found.get("x_gate") == (None if "raw" in options else "act")
     other = decide(shim, request(NAMES[-1], {"wording": served}, q=LONG))
     assert other["x_fingerprint"] != fingerprint and not other["answers"]["q"].get("x_certified")
+
+
+async def test_the_wording_outlasts_a_spell_of_another_model():
+    clerk = Clerk(wordings={"v1": "old"})
+    worded, own = Worded(clerk, "old"), clerk.card
+    await worded.describe()
+    clerk.card = Clerk(fingerprint="other").card
+    assert (await worded.describe()).fingerprint == "other"
+    clerk.card = own
+    await worded.decide(Request(state=ticket(1), questions=QUESTIONS))
+    assert clerk.requests[-1].x_options.wording == "v1"
+
+
+def test_calibrate_keeps_temperatures_that_were_fitted_in_the_first_wording(shim, tmp_path, capsys):
+    card, path = shim.get("/health").json(), tmp_path / "p.json"
+    earlier = Profile(model=card["model"], fingerprint=card["wordings"]["v1"], temperatures={"noul": 2})
+    assert earlier.fingerprint != card["fingerprint"]
+    save_profile(earlier, path)
+    (tmp_path / "q.json").write_text(json.dumps({"q": numbered(2)}))
+    (tmp_path / "rows.csv").write_text("text,q\n" + "".join(f"{name},{name}\n" for name in numbered(2)["criteria"]))
+    table = [tmp_path / "rows.csv", "--questions", tmp_path / "q.json", "--column", "text"]
+    command(capsys, shim, "calibrate", *table, "--steps", "read", "--max-error", "0.3", "--out", path)
+    assert (load_profile(path).fingerprint, load_profile(path).temperatures) == (earlier.fingerprint, {"noul": 2})
 
 
 def test_a_truncated_state_is_never_certified_or_gated_act(profiled):

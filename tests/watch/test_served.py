@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 
+import oneletter
 from oneletter.cli import main
+from oneletter.decide.gates.following import Following
 from oneletter.decide.gates.gated import Gated
 from oneletter.decide.gates.profile import load_profile, save_profile
 from oneletter.decide.gates.watched import Watched
@@ -138,6 +140,36 @@ def test_drift_suspends_the_certificate_until_someone_clears_it(serve, audit, ca
     assert audit(shim, "--clear")[:2] == (0, "The alarm on team has ended.\n")
     assert ask(shim) == before and "oneletter_alarm{" not in shim.get("/metrics").text
     eventually(lambda: ask(sibling) == before)
+
+
+def test_a_job_keeps_to_a_suspension_and_raises_no_alarm(serve, made, capsys):
+    def gate(state=CLEAR):
+        return decider.decide(state, QUESTIONS).answers["team"].x_gate
+
+    with oneletter.connect(profile="p.json", no_model=True) as decider:
+        for number in range(40):
+            gate(" ".join(STRANGE[number >> shift & 3] for shift in (0, 2, 4, 6)))
+        assert gate() == "act" and not Path("p.json.alarms").exists()
+    drift(serve())
+    with oneletter.connect(profile="p.json", no_model=True) as decider:
+        assert gate() == "confirm"
+    Path("texts.csv").write_text(f"text\n{CLEAR}\n")
+    table = ["texts.csv", "--column", "text", "--questions", made / "q.json", "--out", "out.csv"]
+    assert command("batch", *table, "--profile", "p.json", "--no-model") == 0
+    assert next(csv.DictReader(Path("out.csv").read_text().splitlines()))["team_gate"] == "confirm"
+    assert "suspended the certificate of team" in capsys.readouterr().err
+
+
+async def test_a_profile_that_waits_for_other_traits_is_taken_up_when_they_come(tmp_path):
+    old, clerk, path = load_profile(ROOT / "tests/samples/profile-v1.json"), Clerk(), tmp_path / "p.json"
+    new = old.model_copy(update={"traits": {"read": "top-k"}})
+    save_profile(new, path)
+    following = Following(clerk, path, old, lambda: load_profile(path), Gated)
+    await following.refresh()
+    assert following.hash == old.hash
+    clerk.card = clerk.card.model_copy(update={"traits": new.traits})
+    await following.refresh()
+    assert following.hash == new.hash
 
 
 def test_a_new_calibration_ends_the_alarm(serve, made):

@@ -114,6 +114,8 @@ class Asker:
                 self._say(
                     f"The certificate of {name} does not apply, so no such row is gated act: {answer.x_uncertified}."
                 )
+            if answer.x_suspended:
+                self._say(f"An alarm has suspended the certificate of {name}, so act is confirm: run an audit.")
         return Verdict.of(reply, self._job.questions)
 
     async def _check_questions(self) -> None:

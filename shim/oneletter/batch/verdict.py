@@ -34,7 +34,7 @@ class Ruling(NamedTuple):
             int(top) if answer.type == "score" else top,
             round(top_probability(answer), 6),
             answer.x_gate,
-            "encoder" if answer.x_agreement else None,
+            "encoder" if answer.x_steps == ["encoder"] and not answer.x_gate else None,  # a match has no gate
             int(second) if second and answer.type == "score" else second,
         )
 

@@ -79,7 +79,8 @@ class Calibration:
         encoder = await self._encoder(progress)
         if self.effort.needs_model:
             retrying = Retrying(decider, self.retry_for_s, progress, resumes=True)
-            kept = earlier and any(each.reads for each in other_questions(earlier, self.questions))
+            others = other_questions(earlier, self.questions) if earlier else []
+            kept = earlier and (earlier.temperatures or any(each.reads for each in others))
             wording = earlier.fingerprint if earlier and kept else None  # a profile has one, for all its questions
             await self.read(retrying, progress, goal.budget, encoder=encoder is not None, fingerprint=wording)
         embeddings = await self.embed(encoder, progress) if encoder else None

@@ -33,8 +33,10 @@ class Worded(Wrapping):
 
     async def describe(self, model: str | None = None) -> Card:
         card = await self._inner.describe(model)
-        self._wording, self._looked = wording_for(card, self._fingerprint), True
-        return card.model_copy(update={"fingerprint": self._fingerprint}) if self._wording else card
+        wording, self._looked = wording_for(card, self._fingerprint), True
+        if wording or card.fingerprint == self._fingerprint:  # another model may be there only for a while
+            self._wording = wording
+        return card.model_copy(update={"fingerprint": self._fingerprint}) if wording else card
 
     async def _worded(self, request: Request) -> Request:
         if not self._looked:

@@ -10,7 +10,7 @@ from oneletter.decide.decider import Decider, Wrapping
 from oneletter.decide.gates.profile import Profile
 from oneletter.decide.gates.watched import Watched
 from oneletter.errors import OneletterError, ProfileMismatch
-from oneletter.wire.reply import Card, Inspection, Reply
+from oneletter.wire.reply import Card, Inspection, Reply, Traits
 from oneletter.wire.request import Request
 
 log = logging.getLogger("oneletter")
@@ -35,7 +35,7 @@ class Following(Wrapping):
         self._stamp: object = None  # the file may have changed while the model loaded
         self.hash = profile.hash
         self._problem: str | None = None
-        self._refused_for: str | None = None
+        self._refused_for: tuple[str, Traits] | None = None
         self._busy: Counter[Watched] = Counter()
         self._retired: list[Watched] = []
         self.current = self._open(profile)
@@ -66,12 +66,12 @@ class Following(Wrapping):
             await old.aclose()
         stamp = _stamp(self._path)
         # A profile may be put in place before the engine is restarted with its model.
-        if stamp == self._stamp and (not self._problem or await self._fingerprint() == self._refused_for):
+        if stamp == self._stamp and (not self._problem or await self._model() == self._refused_for):
             return
         try:
             settled = await self._take_up()
         except OneletterError as error:
-            settled, self._refused_for = True, await self._fingerprint()
+            settled, self._refused_for = True, await self._model()
             self._problem = f"the earlier profile stays, since its file cannot be used: {error.message}"
             log.warning("%s", self._problem)
         if settled:
@@ -95,11 +95,13 @@ class Following(Wrapping):
         self._problem = None
         return True
 
-    async def _fingerprint(self) -> str | None:
+    async def _model(self) -> tuple[str, Traits] | None:
+        """All that a profile is bound to."""
         try:
-            return (await self._inner.describe()).fingerprint
+            card = await self._inner.describe()
         except OneletterError:
             return None
+        return card.fingerprint, card.traits
 
     def _open(self, profile: Profile) -> Watched:
         return Watched(self._build(_Borrowed(self._inner), profile), profile, self._path)

@@ -7,6 +7,7 @@ from oneletter.decide.gates.alone import NoModel
 from oneletter.decide.gates.following import Following
 from oneletter.decide.gates.gated import Gated
 from oneletter.decide.gates.profile import Profile, load_profile
+from oneletter.decide.gates.watched import Watched
 from oneletter.decide.keeper import Keeper
 from oneletter.decide.worded import Worded
 from oneletter.settings import Settings
@@ -28,7 +29,8 @@ class ProfileFile:
 
         behind = inner or NoModel(self.profile)
         if keeper is None:
-            return build(behind, self.profile)
+            # A job keeps to a suspension that a server has left beside the file.
+            return Watched(build(behind, self.profile), self.profile, self._path, raises_alarms=False)
         keeper.profiles.append(Following(behind, self._path, self.profile, self._load, build))
         return keeper.profiles[-1]
 

@@ -97,8 +97,9 @@ class _Watch:
 
 
 class Watched(Wrapping):
-    def __init__(self, inner: Decider, profile: Profile, path: Path) -> None:
+    def __init__(self, inner: Decider, profile: Profile, path: Path, *, raises_alarms: bool = True) -> None:
         super().__init__(inner)
+        self._raises_alarms = raises_alarms
         folder = path.with_name(f"{path.name}.alarms")
         self._watches = {each.digest: _Watch(each, folder) for each in profile.questions if each.certificate}
 
@@ -122,7 +123,8 @@ class Watched(Wrapping):
     async def decide(self, request: Request) -> Reply:
         reply = await self._inner.decide(request)
         # Tables come sorted, and a run of like rows would look like drift.
-        state = None if request.x_options.priority == "bulk" else hash(as_text(request.state))
+        counts = self._raises_alarms and request.x_options.priority != "bulk"
+        state = hash(as_text(request.state)) if counts else None
         suspended = {}
         for name, answer in reply.answers.items():
             watch = answer.x_certified and self._watches.get(question_digest(request.questions[name]))
