@@ -11,7 +11,7 @@ import oneletter
 from oneletter import cli
 from oneletter.decide import connect
 from oneletter.decide.gates.gated import Gated
-from oneletter.decide.gates.profile import load_profile
+from oneletter.decide.gates.profile import Profile, load_profile, save_profile
 from oneletter.wire.request import Request
 from tests.calibrate.clerk import TEAM, URGENT, Clerk, step_of, ticket, truth
 from tests.support.tiny_encoder import about, write_encoder
@@ -139,6 +139,14 @@ def test_nothing_is_learned_from_what_may_be_hosted_jev(bureau, command):
 def test_what_cannot_work_is_refused_before_any_read(bureau, command, more, message):
     code, said = bureau.run(command, *more)
     assert (code, message in said, bureau.clerk.requests) == (2, True, [])
+
+
+@pytest.mark.parametrize(("fingerprint", "kept"), [("f1", {"noul": 2}), ("other", {})])
+def test_a_match_keeps_the_temperatures_of_its_model_or_says_why_not(bureau, fingerprint, kept):
+    bureau.fill(range(120))
+    save_profile(Profile(model="clerk", fingerprint=fingerprint, temperatures={"noul": 2}), Path("p.json"))
+    code, said = bureau.run("calibrate")
+    assert (code, load_profile(Path("p.json")).temperatures, "are left out" in said) == (0, kept, not kept)
 
 
 @pytest.fixture

@@ -45,8 +45,14 @@ class Outputs:
 
 
 def update_profile(profile: Profile, path: Path, progress: Progress) -> Profile:
-    """Write it, with the other questions that the file has by now."""
-    profile, kept, lost = with_earlier(profile, to_be_replaced(path))
+    """Write it, with the other questions and the temperatures that the file has by now."""
+    earlier = to_be_replaced(path)
+    profile, kept, lost = with_earlier(profile, earlier)
+    if earlier and earlier.temperatures and not profile.temperatures:
+        if earlier.suits(profile.fingerprint, profile.traits):
+            profile = profile.model_copy(update={"temperatures": earlier.temperatures})
+        else:
+            progress.say(f"The temperatures of {path} were fitted to another model or prompt, and are left out.")
     if kept:
         progress.say(f"Keeping the other questions of {path} as they were: {listed([each.id for each in kept])}.")
     if lost:
