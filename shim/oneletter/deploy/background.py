@@ -12,6 +12,8 @@ from pathlib import Path
 import psutil
 
 from oneletter.deploy import interrupts
+from oneletter.errors import UsageError
+from oneletter.files import replacing
 
 _MARK = "ONELETTER_PID_FILE"  # in the process's environment: a pid alone may since have gone to a stranger
 _GRACE_S = 30
@@ -56,7 +58,13 @@ class Background:
                 stderr=log,
                 start_new_session=True,
             )
-            self._pid_file.write_text(str(child.pid))
+            try:
+                with replacing(self._pid_file) as draft:
+                    draft.write_text(str(child.pid))
+            except UsageError:  # with no pid file, `down` could never find it
+                child.kill()
+                child.wait()
+                raise
             child.returncode = 0  # it is meant to outlive us, which Popen would otherwise warn of
 
     def stop(self) -> bool:

@@ -16,7 +16,7 @@ from oneletter.deploy.memory import SPARK_TOTAL_GIB, safe_share
 from oneletter.deploy.schema import Recipe, Weights
 from oneletter.deploy.weights import hub_cache
 from oneletter.errors import UsageError
-from oneletter.files import expanded
+from oneletter.files import expanded, replacing
 from oneletter.settings import Settings, load_settings, spellings
 
 KEY_VARIABLE = "VLLM_API_KEY"
@@ -166,7 +166,8 @@ class Plan:
 
     def write_backends(self) -> None:
         if self.recipe.relay:
-            self.site.backends.write_text(backends_file(self.vllm_url, self.recipe))
+            with replacing(self.site.backends) as draft:
+                draft.write_text(backends_file(self.vllm_url, self.recipe))
 
     def shim_env(self) -> dict[str, str]:
         given = {name: value for name, value in self.recipe.shim.items() if name not in ("host", "port")}

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from oneletter.errors import SetupError
-from oneletter.files import read_document
+from oneletter.files import read_document, replacing
 
 PREVIEW_TYPE = "qwen3_8_flash_next"
 CURRENT_TYPE = "qwen4_exp"
@@ -43,5 +43,6 @@ def build(checkpoint: Path, view: Path, *, rename: bool) -> set[Path]:
             (view / name).parent.mkdir(parents=True, exist_ok=True)
             (view / name).symlink_to(target := file.resolve())
             targets.add(target)
-    (view / "config.json").write_text(json.dumps(renamed(config) if rename else config, indent=2))
+    with replacing(view / "config.json") as draft:
+        draft.write_text(json.dumps(renamed(config) if rename else config, indent=2))
     return targets

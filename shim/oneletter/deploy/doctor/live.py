@@ -25,6 +25,7 @@ from oneletter.engines.engine import Model
 from oneletter.engines.makers import LLAMA, VLLM
 from oneletter.engines.vllm.engine import VllmEngine
 from oneletter.errors import OneletterError
+from oneletter.files import replacing
 from oneletter.http import Http, root_url
 from oneletter.letters.frame import SLOT, find_frame
 from oneletter.settings import Settings, load_settings, reveal
@@ -116,7 +117,8 @@ async def _relay_checks(url: str, recipe: Recipe) -> AsyncIterator[Finding]:
     """A trained decision model has no letters, template or prefix cache to examine."""
     with TemporaryDirectory() as folder:
         file = Path(folder, "backends.json")
-        file.write_text(backends_file(url, recipe))
+        with replacing(file) as draft:
+            draft.write_text(backends_file(url, recipe))
         async with open_decider(Settings.model_construct(backends=file, timeout=_FIRST_READ_S)) as relay:
             yield Finding("model", "ok", f"{url} serves {(await relay.describe()).model}")
             yield await _exposure(url)
