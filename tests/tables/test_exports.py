@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 
 from oneletter.errors import UsageError
 from oneletter.progress import Progress
+from oneletter.tables.cells import Formatted
 from oneletter.tables.read import open_table
 from oneletter.tables.state import States
 from oneletter.tables.table import Hints
@@ -136,6 +137,14 @@ def test_an_ordinary_table_gets_no_notice(saved, capsys):
     for content in (CLEAN, "text,n\na,\nb,1\nc,2\n", "id,text,n\n1,a,none\n2,b,1\n3,c,2\n"):
         open_table(saved(content), progress=Progress())
     assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("code", "shown"),
+    [("[$-10409]#,##0.00", "1,234.50"), ("[$$-409]#,##0.00", "$1,234.50"), ('g ss.0 "a"', "1234.5")],
+)
+def test_a_locale_is_no_currency_and_a_format_that_fails_gives_the_value(code, shown):
+    assert Formatted(1234.5, code).shown() == shown
 
 
 def test_a_repeated_column_gives_every_filled_cell():

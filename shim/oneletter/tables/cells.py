@@ -11,6 +11,7 @@ from typing import Any, Self
 from xlfmt import format_value
 
 _PADDED = re.compile(r"0[0 -]*0")
+_LOCALE = re.compile(r"\[\$-[^\]]*\]")  # as in [$-409]: it shows nothing, and xlfmt would print a dollar sign
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d+)*\.?|[.,]\d+)([eE][+-]?\d+)?%?", re.ASCII)
 _FORMULA_SIGNS = tuple("=+-@＝＋－＠")
 
@@ -48,11 +49,12 @@ class Formatted:
     def shown(self) -> str:
         """As the sheet shows it: 75%, $1,250.50, 30:00. Dates stay in ISO order, which no reader can mistake."""
         value = self.value / timedelta(days=1) if isinstance(self.value, timedelta) else self.value
-        if not isinstance(value, int | float) or self.number_format in ("General", "@"):
+        code = _LOCALE.sub("", self.number_format)
+        if not isinstance(value, int | float) or code in ("General", "@"):
             return str(self)  # how many digits General shows depends on the column's width
         try:
-            return " ".join(format_value(value, self.number_format).split()) or str(self)
-        except (ArithmeticError, ValueError):
+            return " ".join(format_value(value, code).split()) or str(self)
+        except (ArithmeticError, LookupError, ValueError):
             return str(self)
 
 
