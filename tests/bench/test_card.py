@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from tests.bench.kit import agreeable, read_lines, task, write_lines
 
 CARD = {"limits": {"questions": 9, "options": 9, "levels": 9}, "engine": "vllm", "read": "exact", "traits": {}}
@@ -18,8 +20,16 @@ def test_the_manifest_holds_the_card_of_the_model_that_was_asked(command, peer, 
     assert (manifest["server"]["model"], manifest["fingerprint"]) == ("x", "f")
 
 
-def test_a_run_stops_where_another_profile_answers(command, peer, tmp_path):
+@pytest.mark.parametrize("then", ["two", None])
+def test_a_run_stops_where_another_profile_answers_or_none(command, peer, tmp_path, then):
     peer.pages["/health"] = CARD | {"model": "peer", "fingerprint": "f", "settings": {"profile": "one"}}
-    peer.answer = lambda request: agreeable(request, x_profile="one" if len(peer.requests) < 3 else "two")
+    peer.answer = lambda request: agreeable(request, x_profile="one" if len(peer.requests) < 3 else then)
     _, manifest = run(command, peer, tmp_path)
     assert (manifest["stopped"], len(read_lines(tmp_path / "run.jsonl"))) == ("the server's profile changed", 2)
+
+
+def test_a_raw_run_follows_no_profile_and_goes_on(command, peer, tmp_path):
+    peer.pages["/health"] = CARD | {"model": "peer", "fingerprint": "f", "settings": {"profile": "one"}}
+    peer.answer = agreeable
+    _, manifest = run(command, peer, tmp_path, "--options", '{"raw": true}')
+    assert (manifest["stopped"], manifest["n_attempted"]) == (None, 3)

@@ -42,11 +42,13 @@ class ResultsFile:
         if row.ok and self.models and row.model not in self.models:
             return f"the server's model changed from {min(self.models)} to {row.model}"
         card = self.manifest.server or {}
-        if row.ok and "traits" in card:
+        if row.ok and "traits" in card:  # a server of the first release names neither these nor its profile
             if (reply.get("x_traits") or {}) != card["traits"]:
                 return "the model's checkpoint, or how it is read, changed"
-            # A server of the first release does not name its profile, and a raw request follows none.
-            if reply.get("x_profile") not in (None, card.get("settings", {}).get("profile")):
+            # A raw request follows no profile, nor does one in another wording than the profile's.
+            unbound = any(map(self.manifest.request_options.get, ("raw", "wording")))
+            followed = reply.get("x_profile")
+            if followed != card.get("settings", {}).get("profile") and (followed or not unbound):
                 return "the server's profile changed"
         return None
 
