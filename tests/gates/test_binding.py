@@ -7,7 +7,8 @@ import pytest
 from oneletter.calibrate.journal import Read, ReadsFile, Source
 from oneletter.cli import main
 from oneletter.decide.gates.ladder import ReadStage
-from oneletter.decide.gates.profile import Calibrated, Profile, load_profile, question_digest, save_profile
+from oneletter.decide.gates.profile import Calibrated, Certificate, Profile, load_profile, question_digest, save_profile
+from oneletter.wire.reply import Bound
 from oneletter.wire.request import Noul, Options
 from tests.support.asking import DAMAGED, QUEUE, decide, post, problem, request
 
@@ -17,9 +18,11 @@ REASON = ReadStage(step="reason", options=Options(raw=True, reason=True))
 
 @pytest.fixture
 def gated(shim, start_shim, tmp_path):
-    def start(*stages, question=DAMAGED, **fields):
+    def start(*stages, question=DAMAGED, certificate=None, **fields):
         card, digest = shim.get("/health").json(), question_digest(Noul(**question))
-        policy = Calibrated(id="q", digest=digest, outcomes=("yes", "no"), confirm=0.5, stages=stages)
+        policy = Calibrated(
+            id="q", digest=digest, outcomes=("yes", "no"), confirm=0.5, stages=stages, certificate=certificate
+        )
         profile = Profile(model=card["model"], fingerprint=card["fingerprint"], questions=(policy,), **fields)
         path = tmp_path / f"{profile.hash}.json"  # a server follows its file, so each has its own
         save_profile(profile, path)
@@ -84,12 +87,17 @@ def test_a_calibrated_question_that_is_too_long_costs_the_others_no_read(gated, 
     assert (refused["type"], refused["loc"], fake.reads()) == ("max_tokens_exceeded", ["body", "questions", "long"], [])
 
 
-def test_a_later_step_that_has_no_room_is_refused_before_the_first(gated, shim, fake):
+def test_a_later_step_that_has_no_room_is_no_cause_for_a_refusal(gated, shim, fake):
     room = 8191 - post(shim, request("word"), "/inspect").json()["questions"]["q"]["tokens"]
     body = request("word" + " word" * room)
-    assert problem(post(gated(READ, REASON), body))["type"] == "max_tokens_exceeded"
+    certificate = Certificate(act=0, bound=Bound(max_error=0.1, confidence=0.95, rows=99), acted=99, wrong=0)
+    sure, unsure = (gated(READ.model_copy(update={"stop": stop}), REASON, certificate=certificate) for stop in (0, 1))
+    assert problem(post(unsure, request(body["state"] + " word")))["type"] == "max_tokens_exceeded"
     assert not fake.reads()
-    decide(gated(READ), body)
+    settled, halted = (decide(server, body)["answers"]["q"] for server in (sure, unsure))
+    assert (settled["x_gate"], settled["x_certified"]) == ("act", True)
+    assert (halted["noul"], halted["x_steps"], halted["x_certified"]) == (settled["noul"], ["read"], False)
+    assert halted["x_gate"] != "act" and halted["x_uncertified"] == "the state leaves no room for the step reason"
 
 
 def test_the_state_counts_once_however_many_requests_a_profile_makes(gated, shim):

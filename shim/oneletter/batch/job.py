@@ -4,7 +4,8 @@ import hashlib
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from functools import cached_property
+from itertools import islice, zip_longest
 
 from pydantic_core import to_json
 
@@ -13,9 +14,10 @@ from oneletter.files import file_hash
 from oneletter.tables.cells import as_json
 from oneletter.tables.state import States
 from oneletter.tables.table import Hints, Row, Table
+from oneletter.wire.reply import Card
 from oneletter.wire.request import Options, Question, Request, Text
 
-TABLE_RULES = {"how tables are read": "2"}  # a journal without this fact was begun by 0.1
+TABLE_RULES = {"how tables are read": "2"}  # without this fact, a journal's rows are read as 0.1 read them
 _READING = "the choice of columns, or how the input is read,"
 _BULK = Options(priority="bulk")
 _TRUNCATING = Options(priority="bulk", truncate=True)
@@ -54,16 +56,9 @@ class Job:
 
     def trial(self, rows: int, *, at_random: bool) -> "Job":
         """On the first rows, or on as many drawn at random: always the same ones, in the table's order."""
-        whole = self.table.rows
-        total = sum(1 for _ in whole()) if at_random else rows
-        chosen = set(random.Random(0).sample(range(total), rows)) if total > rows else None
-
-        def few() -> Iterator[Row]:
-            return (row for place, row in enumerate(islice(whole(), total)) if chosen is None or place in chosen)
-
         # A trial that took up the whole run's journal would end by deleting it.
         identity = {**self.identity, _READING: _digest([self.identity[_READING], rows, at_random])}
-        return replace(self, table=replace(self.table, rows=few, as_before=None), identity=identity)
+        return replace(self, table=_few(self.table, rows, at_random), identity=identity)
 
     def truncating(self) -> "Job":
         """Keeping the start and end of a row that is over the context, which would otherwise get an error."""
@@ -75,7 +70,32 @@ class Job:
         same = all(fact(name) == value for name, value in self.identity.items())
         if not same or any(map(fact, TABLE_RULES)) or not self.table.as_before:
             return self
-        table = self.table.as_before()
+        return self._on(self.table.as_before())
+
+    @cached_property
+    def before(self) -> "Job | None":
+        """This job under the rules of version 0.1, if the model would then read something else."""
+        if not self.table.as_before:
+            return None
+        try:
+            job = self._on(self.table.as_before())
+            keys = zip_longest(*((item.key for item in each.items()) for each in (job, self)))
+            return job if any(then != now for then, now in keys) else None
+        except UsageError:  # 0.1 could not read this file, so there is no such reading to keep to
+            return None
+
+    def table_rules(self, card: Card) -> dict[str, int]:
+        """For the questions that the server's profile has: 1 where their labelled table was read as 0.1 read it."""
+        if "profile" in card.settings and card.read != "none" and "traits" not in card.model_fields_set:
+            return dict.fromkeys(self.questions, 1)  # the server itself is 0.1
+        if not card.table_rules:
+            return {}
+        from oneletter.decide.gates.profile import question_digest  # loads NumPy
+
+        digests = {name: question_digest(question) for name, question in self.questions.items()}
+        return {name: card.table_rules[each] for name, each in digests.items() if each in card.table_rules}
+
+    def _on(self, table: Table) -> "Job":
         return replace(self, table=table, states=States(table, self.states.columns, questions=self.questions))
 
     def items(self) -> Iterator[Item]:
@@ -92,6 +112,17 @@ class Job:
     def check_unchanged(self) -> None:
         if file_hash(self.table.path) != self.identity["the input"]:
             raise UsageError(f"{self.table.path} changed during the run", "put it back and resume, or give --restart")
+
+
+def _few(table: Table, rows: int, at_random: bool) -> Table:
+    total = sum(1 for _ in table.rows()) if at_random else rows
+    chosen = set(random.Random(0).sample(range(total), rows)) if total > rows else None
+
+    def few() -> Iterator[Row]:
+        return (row for place, row in enumerate(islice(table.rows(), total)) if chosen is None or place in chosen)
+
+    before = table.as_before
+    return replace(table, rows=few, as_before=(lambda: _few(before(), rows, at_random)) if before else None)
 
 
 def _digest(value: object) -> str:

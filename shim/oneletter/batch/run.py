@@ -25,6 +25,10 @@ _SLOW_TO_WRITE = 10_000  # rows; a silence after the bar has filled would look l
 _GATED = "gated"
 MATCHED = "--match"
 _STOOD_IN = "stood in"
+_AS_CALIBRATED = (
+    "Reading the rows as version 0.1 did (0.75 for 75%), since the profile was calibrated that way. "
+    "For today's reading, calibrate again with a new --reads."
+)
 
 
 @dataclass(frozen=True)
@@ -47,9 +51,15 @@ def run(
     restart: bool = False,
     deciding: Deciding | None = None,
 ) -> Summary:
-    async def connect_and_decide() -> None:
+    async def connect_and_decide(planned: Job) -> Job:
         async with open_decider(target) as decider:
+            job = planned if journal.has_verdicts() else await _as_calibrated(planned, decider)
+            if job is not planned:
+                progress.say(_AS_CALIBRATED)
+                journal.begin(job.identity, restart=True)
+                journal.plan(item.key for item in checked_items(job, output))
             await (deciding or decide_rows)(job, journal, decider, pace, progress)
+        return job
 
     with open_journal(journal_path(output.path)) as journal:
         job = _begin(job, journal, progress, restart=restart)
@@ -58,13 +68,21 @@ def run(
         if resumed:
             progress.say(f"Resuming: {resumed:,} of {distinct:,} distinct rows are already decided.")
         if resumed < distinct:
-            asyncio.run(connect_and_decide())
+            job = asyncio.run(connect_and_decide(job))
+            _, distinct = journal.counts()
         summary = Summary(distinct, resumed)
         if distinct >= _SLOW_TO_WRITE:
             progress.say(f"Writing {' and '.join(map(str, output.paths))}.")
         output.write(job, journal, summary, gated=is_gated(journal), matched=_is_matched(journal))
         journal.finish()
     return summary
+
+
+async def _as_calibrated(job: Job, decider: Decider) -> Job:
+    """A certificate holds for states that are built as its labelled rows' were."""
+    if job.table.as_before and set(job.table_rules(await decider.describe(job.model)).values()) == {1}:
+        return job.before or job
+    return job
 
 
 def _begin(job: Job, journal: Journal, progress: Progress, *, restart: bool) -> Job:
@@ -74,7 +92,7 @@ def _begin(job: Job, journal: Journal, progress: Progress, *, restart: bool) -> 
     if begun is job:
         journal.bind(TABLE_RULES)
     else:
-        progress.say("Reading the rows as version 0.1 did, which began this run. For today's reading: --restart")
+        progress.say("Reading the rows as version 0.1 did, as when this run began. To begin anew: --restart")
     return begun
 
 

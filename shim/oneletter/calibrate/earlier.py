@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from oneletter.decide.gates.profile import Profile
 from oneletter.errors import UsageError
 from oneletter.files import digest
 from oneletter.jsonl import read_lines
@@ -37,3 +38,9 @@ def as_it_was_read(
         f"Reading {table.path} as version 0.1 did, which made {reads}. For today's reading, give a new --reads."
     )
     return before
+
+
+def marked_as_before(profile: Profile) -> Profile:
+    """So that `batch` shows the model its cells as this calibration did."""
+    questions = tuple(each.model_copy(update={"table_rules": 1}) for each in profile.questions)
+    return profile.model_copy(update={"questions": questions})

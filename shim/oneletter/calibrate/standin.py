@@ -83,7 +83,7 @@ class _StandingIn(Wrapping):
     async def decide(self, request: Request) -> Reply:
         reply = await self._gated.decide(request)
         answers = {
-            name: answer.model_copy(update={"x_gate": None, "x_certified": None})
+            name: answer.model_copy(update={"x_gate": None, "x_certified": None, "x_steps": None})
             for name, answer in reply.answers.items()
         }
         return reply.model_copy(update={"answers": answers, "x_profile": None})

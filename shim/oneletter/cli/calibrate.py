@@ -3,7 +3,7 @@
 import asyncio
 import json
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +11,7 @@ import typer
 
 from oneletter.batch.job import Job
 from oneletter.batch.run import Pace
-from oneletter.calibrate.earlier import as_it_was_read
+from oneletter.calibrate.earlier import as_it_was_read, marked_as_before
 from oneletter.calibrate.examples import read_samples
 from oneletter.calibrate.job import Calibration, Result
 from oneletter.calibrate.matching import Matched, Matching
@@ -132,11 +132,13 @@ def calibrate(
     questions = read_questions(questions_file)
     expected = [*(column or []), *questions]
     table = open_table(labelled, hints, expect=expected, progress=Progress())
-    table = as_it_was_read(table, outputs.reads, column or [], questions, Progress())
+    reading = as_it_was_read(table, outputs.reads, column or [], questions, Progress())
     reviews = [open_table(path, expect=expected, progress=Progress()) for path in review or []]  # from `batch`
-    samples = read_samples(table, reviews, questions, column or [])
+    samples = read_samples(reading, reviews, questions, column or [])
     job = Calibration(questions, samples, outputs.reads, effort, model, concurrency, retry_for)
     result = asyncio.run(_run(job, server, goal, outputs))
+    if reading is not table:
+        result = replace(result, profile=marked_as_before(result.profile))
     result = outputs.write(result, Progress())
     report = outputs.report
     if as_json:

@@ -39,7 +39,12 @@ def from_first_data(table: Table, given: int | None, progress: Progress) -> Tabl
 
 
 def _from_row(table: Table, number: int) -> Table:
-    return replace(table, rows=lambda: (row for row in table.rows() if row.number >= number), as_before=None)
+    before = table.as_before
+    return replace(
+        table,
+        rows=lambda: (row for row in table.rows() if row.number >= number),
+        as_before=(lambda: _from_row(before(), number)) if before else None,
+    )
 
 
 def _unlike(first: Sequence[Row], later: Sequence[Row]) -> bool:

@@ -22,11 +22,18 @@ class Ascent:
         self._hunch: Hunch | None = None
         self._answer: Answer | None = None
         self._truncated = False  # calibration left such rows out
+        self._halted: str | None = None
+        self.was_read = False
 
     @property
     def ahead(self) -> Stage | None:
         reached = int(self._climb.stage[0]) + 1
         return self.policy.stages[reached] if self._climb.climbing[0] and reached < len(self.policy.stages) else None
+
+    def halt(self, why: str) -> None:
+        """The answer so far stands. The policy would have gone on, so nothing is promised of it."""
+        self._halted = why
+        self._climb.climbing[0] = False
 
     def take_embedding(self, stage: EncoderStage, embedding: Vectors) -> None:
         if not self.policy.reads and not embedding.any():
@@ -36,6 +43,7 @@ class Ascent:
         self._take(stage, self._hunch.probabilities, None)
 
     def take_read(self, stage: ReadStage, read: Answer) -> None:
+        self.was_read = True
         self._truncated |= bool(read.x_omitted_tokens)
         named = read.probabilities
         letters = np.array([[named[each] for each in self.question.outcomes]])
@@ -52,11 +60,12 @@ class Ascent:
     def gated(self) -> Answer:
         assert self._answer is not None
         late, match = self._climb.late[0], self.policy.match
-        certificate = None if late or self._truncated else self.policy.certificate
+        certificate = None if late or self._truncated or self._halted else self.policy.certificate
         marks: dict[str, object] = {
             "x_steps": self._steps,
             "x_gate": gate(self._answer, certificate.act if certificate else None, self.policy.confirm),
             "x_certified": certificate is not None,
+            "x_uncertified": self._halted if self.policy.certificate else None,
             "x_bound": certificate.bound if certificate else None,
             "x_unfamiliar": bool(self._hunch and self._hunch.unfamiliar[0]) or None,
         }

@@ -9,7 +9,7 @@ from oneletter.decide.gates.ladder import LADDER, EncoderStage, ReadStage
 from oneletter.decide.gates.preflight import check_all
 from oneletter.decide.gates.profile import Calibrated, Profile, question_digest
 from oneletter.decide.gates.terms import rewording, uncertified
-from oneletter.errors import ProfileMismatch
+from oneletter.errors import ContextOverflow, ProfileMismatch
 from oneletter.letters.answers import build_answer
 from oneletter.settings import Settings, load_settings
 from oneletter.wire.reply import Answer, Card, Reply, Step, Traits, Usage
@@ -68,7 +68,9 @@ class Gated(Wrapping):
         columns = {
             each.digest: each.state.column for each in self._profile.questions if each.state and each.state.column
         }
-        return card.model_copy(update={"settings": card.settings | {"profile": self._hash}, "columns": columns or None})
+        rules = {each.digest: 1 if each.read_as_before else 2 for each in self._profile.questions}
+        terms = {"columns": columns or None, "table_rules": rules if 1 in rules.values() else None}
+        return card.model_copy(update={"settings": card.settings | {"profile": self._hash}, **terms})
 
     async def aclose(self) -> None:
         if self._embedder:
@@ -103,7 +105,7 @@ class Gated(Wrapping):
         replies: list[Reply] = []
         usual = {name: question for name, question in request.questions.items() if name not in climbs}
         await self._embed(request, climbs)
-        ahead = _still_to_read(climbs, request)
+        ahead = _first_reads(climbs, request)
         if len(ahead) + bool(usual) > 1:  # a lone request refuses for itself, as do the usual questions, which go first
             await check_all(self._inner, request, ahead)
         if usual:
@@ -114,11 +116,8 @@ class Gated(Wrapping):
                 answers[name] = answer.model_copy(update={"x_certified": False, "x_gate": None, "x_bound": None})
         for step in LADDER:
             for options, group in _waiting(climbs, step).items():
-                # A joint model's answer depends on the other questions, even on those that the encoder has settled.
-                sent = {name: climbs[name].question for name in (climbs if self._profile.joint else group)}
-                replies.append(await self._ask(request, sent, _for(request, options)))
-                for name, stage in group.items():
-                    climbs[name].take_read(stage, replies[-1].answers[name])
+                if reply := await self._read(request, climbs, group, _for(request, options)):
+                    replies.append(reply)
         answers |= {name: climb.gated() for name, climb in climbs.items()}
         answers = {name: self._honest(request, name, answers[name], climbs.get(name)) for name in request.questions}
         if not replies:
@@ -128,6 +127,29 @@ class Gated(Wrapping):
         counted_again = sum(reply.state_tokens for reply in replies[1:])
         usage = sum((reply.usage for reply in replies), Usage.of(-counted_again, 0))
         return replies[0].model_copy(update={"answers": answers, "usage": usage})
+
+    async def _read(
+        self, request: Request, climbs: dict[str, Ascent], group: dict[str, ReadStage], options: Options
+    ) -> Reply | None:
+        """A question with no room for a later step keeps its answer, so that no read is followed by a refusal."""
+        while group:
+            # A joint model's answer depends on the other questions, even on those that the encoder has settled.
+            sent = {name: climbs[name].question for name in (climbs if self._profile.joint else group)}
+            try:
+                reply = await self._ask(request, sent, options)
+            except ContextOverflow as error:
+                named = [name for name in group if error.problems[0].loc == ("questions", name)]
+                stuck = [name for name in named or group if climbs[name].was_read]
+                if not stuck:
+                    raise
+                for name in stuck:
+                    climbs[name].halt(f"the state leaves no room for the step {group[name].step}")
+                group = {name: stage for name, stage in group.items() if name not in stuck}
+            else:
+                for name, stage in group.items():
+                    climbs[name].take_read(stage, reply.answers[name])
+                return reply
+        return None
 
     def _honest(self, request: Request, name: str, answer: Answer, climb: Ascent | None) -> Answer:
         """Where the request is not what was calibrated, the answer promises nothing, and says why."""
@@ -177,11 +199,11 @@ def _for(request: Request, stage: Options) -> Options:
     return stage.model_copy(update={"priority": request.x_options.priority, "truncate": request.x_options.truncate})
 
 
-def _still_to_read(climbs: dict[str, Ascent], request: Request) -> dict[Options, dict[str, Question]]:
-    """Every request that the climbs may come to."""
+def _first_reads(climbs: dict[str, Ascent], request: Request) -> dict[Options, dict[str, Question]]:
+    """The requests that the climbs cannot do without."""
     groups: dict[Options, dict[str, Question]] = {}
     for name, climb in climbs.items():
-        for stage in climb.policy.reads if climb.ahead else ():
+        for stage in climb.policy.reads[:1] if climb.ahead else ():
             groups.setdefault(stage.options, {})[name] = climb.question
     return {_for(request, options): group for options, group in groups.items()}
 

@@ -61,6 +61,7 @@ class Calibrated(_ProfilePart):
     outcomes: tuple[str, ...] = Field(min_length=1)
     instructions: str | None = Field(default=None, description="Their digest, to tell a caller what has changed.")
     state: StateForm | None = None
+    table_rules: Literal[1] | None = Field(default=None, description="Set where its table was read as 0.1 read it.")
     confirm: Probability
     certificate: Certificate | None = None
     match: Match | None = None
@@ -78,6 +79,11 @@ class Calibrated(_ProfilePart):
         if self.match and (self.certificate or not self.reads):
             raise ValueError("a match needs a read to fall back on, and certifies nothing")
         return self
+
+    @property
+    def read_as_before(self) -> bool:
+        """Whether its rows became states by the rules of version 0.1, whose policies have no `instructions`."""
+        return self.instructions is None or self.table_rules == 1
 
     @property
     def reads(self) -> list[ReadStage]:
