@@ -68,6 +68,19 @@ def test_a_run_that_is_moved_with_no_failure_does_not_mix_answers(desk, monkeypa
     assert result.code == 2 and said in result.err and "out.csv" not in desk.files()
 
 
+@pytest.mark.parametrize("then", [{"x_steps": ["read", "reread"]}, {"x_steps": ["options-first"]}, {"x_none": 0.0}])
+def test_nor_does_one_that_is_moved_to_other_default_steps(desk, monkeypatch, then):
+    def marked(reply):
+        marks = {"x_steps": ["read"]} | (then if len(desk.stub.answered) > 100 else {})
+        answers = {name: answer.model_copy(update=marks) for name, answer in reply.answers.items()}
+        return reply.model_copy(update={"answers": answers}).model_dump_json(exclude_none=True).encode()
+
+    monkeypatch.setattr(Reply, "to_json", marked)
+    desk.table(TEXTS)
+    result = desk.run()
+    assert result.code == 2 and "way of asking team has changed" in result.err and "out.csv" not in desk.files()
+
+
 def test_a_rerun_keeps_the_output_private(desk):
     desk.table(["one"])
     for name in ("out.csv", "out.xlsx"):

@@ -4,11 +4,12 @@ import csv
 import json
 from pathlib import Path
 
+import openpyxl
 import pytest
 
 from oneletter.batch.job import Job
 from oneletter.cli import main
-from oneletter.decide.gates.profile import question_digest
+from oneletter.decide.gates.profile import load_profile, question_digest
 from oneletter.tables.read import open_table
 from oneletter.tables.table import Hints
 from oneletter.wire.reply import Card
@@ -75,9 +76,37 @@ def test_nothing_is_said_where_the_readings_agree(batch):
     assert gates == [{"act"}, {"act"}] and "0.1" not in said
 
 
+def test_beside_a_newer_question_the_older_certificate_is_withheld(batch):
+    asked, gates, said = batch({}, TODAY)
+    assert (asked, gates) == ({"75%", "100%"}, [{"confirm"}, {"act"}]) and "certificate of large" in said
+
+
 def test_a_server_of_the_first_release_has_only_such_profiles():
     job = Job.of(open_table(WORKBOOK), Hints(), ["discount"], QUESTIONS, None)
     limits = {"questions": 9, "options": 9, "levels": 9}
     card = {"model": "m", "fingerprint": "f", "limits": limits, "engine": "vllm", "read": "exact"}
     assert job.table_rules(Card(**card, settings={"profile": "p"})) == {"large": 1, "fair": 1}
     assert job.table_rules(Card(**card)) == job.table_rules(Card(**card, settings={"profile": "p"}, traits={})) == {}
+
+
+def test_a_calibration_from_its_reads_is_marked_and_a_new_one_is_not(shim_url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("q.json").write_text(json.dumps({"large": QUESTIONS["large"].model_dump()}))
+    book = openpyxl.Workbook()
+    book.active.append(["discount", "large"])
+    for number in range(1, 41):
+        book.active.append([number / 50, "yes" if number > 20 else "no"])
+        book.active.cell(number + 1, 1).number_format = "0%"
+    book.save("shown.xlsx")
+    Path("plain.csv").write_text("".join(f"{share},{label}\n" for share, label in book.active.values))
+
+    def calibrated(table, reads):
+        flags = ["--column", "discount", "--questions", "q.json", "--steps", "read", "--max-error", "0.4"]
+        with pytest.raises(SystemExit) as stopped:
+            main(["calibrate", table, *flags, "--reads", reads, "--out", "p.json", "--endpoint", shim_url])
+        assert not stopped.value.code
+        return load_profile(Path("p.json")).questions[0].read_as_before
+
+    assert not calibrated("plain.csv", "old.jsonl")  # the states that 0.1 built from the workbook
+    assert calibrated("shown.xlsx", "old.jsonl")
+    assert not calibrated("shown.xlsx", "new.jsonl")

@@ -29,6 +29,10 @@ def _origin(reply: Reply) -> dict[str, str]:
     # A server of the first release gates its answers without naming the profile.
     if reply.x_profile or not any(answer.x_gate or answer.x_certified is False for answer in reply.answers.values()):
         facts[PROFILE] = reply.x_profile or ""
+    for name, answer in reply.answers.items():
+        # A policy's steps differ from row to row. A server's defaults do not.
+        if answer.x_steps and not answer.x_gate and "encoder" not in answer.x_steps:
+            facts[f"the server's way of asking {printable(name)}"] = json.dumps([answer.x_steps, answer.x_none is None])
     return facts
 
 
@@ -66,6 +70,9 @@ class Asker:
             }
         )
         self._check_column(card)
+        for name, rules in self._job.table_rules(card).items():
+            if rules == 1 and self._job.before:
+                self._misread[name] = "it was calibrated on cells as version 0.1 read them, and this run has today's"
 
     def _check_column(self, card: Card) -> None:
         """The server sees only a text, and cannot tell one column's from another's."""
