@@ -64,7 +64,8 @@ class EightBitLinear(nn.Module):
         self._top, self._result = top, result
         block = math.gcd(linear.in_features, _BLOCK)
         self._turn = _hadamard(block).to(dtype)
-        rounded = torch.empty(linear.weight.shape, dtype=torch.int8)
+        # Its own mapping: on the heap, each of these would leave a hole, and the model would take twice its size.
+        rounded = torch.frombuffer(mmap.mmap(-1, linear.weight.numel()), dtype=torch.int8).view(linear.weight.shape)
         self._scales = torch.empty(linear.out_features)
         for start in range(0, linear.out_features, _ROWS_AT_ONCE):
             rows = slice(start, start + _ROWS_AT_ONCE)
