@@ -22,17 +22,19 @@ JOBS = {
 
 
 class Stumbling:
-    """The shim, behind a proxy that fails the posts that it is told to."""
+    """The shim, behind a proxy that fails the calls to one route that it is told to."""
 
     def __init__(self, app):
         self.app, self.statuses, self.passed = app, iter(()), 0
+        self.route = None
 
     async def __call__(self, scope, receive, send):
-        if scope.get("method") == "POST" and (status := next(self.statuses, None)):
+        watched = scope.get("path", "") == self.route
+        if watched and (status := next(self.statuses, None)):
             await send({"type": "http.response.start", "status": status, "headers": [(b"retry-after", b"0")]})
             await send({"type": "http.response.body", "body": b""})
             return
-        self.passed += scope.get("method") == "POST"
+        self.passed += watched
         await self.app(scope, receive, send)
 
 
@@ -52,6 +54,7 @@ def job(fake_url, start_shim, tmp_path, monkeypatch, capsys):
 
         def run(arguments, statuses):
             proxies[0].statuses, proxies[0].passed = iter(statuses), 0
+            proxies[0].route = "/inspect" if "--dry-run" in arguments else "/v1/systemone"
             with pytest.raises(SystemExit) as ended:
                 main([*arguments, "--endpoint", url, "--concurrency", "1"])
             return ended.value.code, capsys.readouterr().err, proxies[0].passed

@@ -196,9 +196,10 @@ def test_a_change_during_the_run_stops_it(desk, what):
     assert desk.files() == {"out.csv.journal"}
 
 
-def test_a_version_1_journal_resumes(desk):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_journal_of_each_version_resumes(desk, version):
     Path("in.csv").write_bytes(b"id,text\n1,kept\n2,new\n")
-    shutil.copy(SAMPLE, "out.csv.journal")
+    shutil.copy(SAMPLE.with_name(f"batch-v{version}.journal"), "out.csv.journal")
     assert desk.run().code == 0
     assert desk.stub.answered == ["new"]
     assert [row["team"] for row in desk.rows()] == ["billing", "billing"]

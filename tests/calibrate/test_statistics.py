@@ -153,7 +153,9 @@ def test_the_whole_procedure_keeps_its_bound_and_certifies_useful_shares():
 
 def test_the_simulation_catches_a_procedure_that_trusts_the_error_it_saw(monkeypatch):
     honest = procedure.certify
-    monkeypatch.setattr(procedure, "certify", lambda cuts, top, wrong, bound: honest(cuts, top, wrong, 1.7 * bound))
+    monkeypatch.setattr(
+        procedure, "certify", lambda cuts, top, wrong, bound, risk: honest(cuts, top, wrong, 1.7 * bound, risk)
+    )
     assert simulate.simulate(simulate.SHAPES[5], 30).broken > 6
 
 

@@ -125,7 +125,7 @@ def test_label_resumes_after_an_outage(decider, fake):
         decider.label(rows, {"q": DAMAGED}, concurrency=1, retry_for=0)
     fake.tamper, before = None, len(fake.reads())
     assert [row["q"] for row in decider.label(rows, {"q": DAMAGED})] == ["no"] * 6
-    assert len(fake.reads()) == before + 2
+    assert len([prompt for prompt in fake.prompts()[before:] if '"row ' in prompt]) == 2
 
 
 def test_calibrate_makes_the_commands_profile(decider, fake, fake_url, shim_url, tmp_path):

@@ -42,4 +42,4 @@ def test_schemathesis_finds_no_500_and_no_reply_that_the_description_lacks(shim_
     command += ["--suppress-health-check", "all", "--no-color"]
     ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stdout + ran.stderr
-    assert "Tested: 9" in ran.stdout, ran.stdout  # all but the description itself
+    assert "Tested: 10" in ran.stdout, ran.stdout  # all but the description itself
