@@ -23,7 +23,10 @@ run() {
 }
 
 sample banking77
-run rescore banking77 banking77 2
+run rescore banking77 banking77 2 --options '{"wording": "v1"}'
+run rescore banking77-pages banking77 6
+sample banking255 --count 10
+run rescore banking255 banking255 5
 sample nlupp
 run rescore nlupp nlupp 2
 sample vader
@@ -47,4 +50,4 @@ run rescore banking26 banking26 2
 run rescore banking26-reread banking26 2 --options "$reread"
 run rescore banking26-reason banking26 24 --options "$reason"
 sample banking77 --count 40  # the first 40 of the 100 above
-run rescore banking77-reread banking77 2 --options "$reread"
+run rescore banking77-reread banking77 2 --options '{"reread": 2, "wording": "v1"}'

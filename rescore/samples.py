@@ -17,6 +17,10 @@ card_arrival topping_up_by_card apple_pay_or_google_pay pending_transfer decline
 get_disposable_virtual_card unable_to_verify_identity verify_top_up Refund_not_showing_up order_physical_card
 declined_transfer wrong_exchange_rate_for_cash_withdrawal pending_card_payment receiving_money card_linking
 fiat_currency_support""".split()  # noqa: SIM905 - 26 lines otherwise
+# Made up, to lengthen banking77's list to the limit. None is the right answer to any row.
+VERBS = "book cancel change clean compare find locate order rate rent repair return share upgrade"
+THINGS = "bicycle cabin concert flight hotel_room kitchen laptop meal parking printer rental_car table taxi"
+FILLERS = [f"{verb}_{thing}" for verb in VERBS.split() for thing in THINGS.split()]
 SENTIMENTS = ["very negative", "negative", "neutral", "positive", "very positive"]
 LEVEL_OF_RATING = {-4: 0, -3: 0, -2: 1, -1: 1, 0: 2, 1: 3, 2: 3, 3: 4, 4: 4}
 BBH_TASKS = ["causal_judgement", "date_understanding", "disambiguation_qa", "navigate"]
@@ -54,6 +58,11 @@ def banking77(data: Path, intents: list[str] | None = None) -> Source:
         for index, row in enumerate(csv.DictReader(file)):
             if row["category"] in intents:
                 yield index, Item(f"banking77-{index}", "banking77", row["text"], question, intents, row["category"])
+
+
+def banking255(data: Path) -> Source:
+    intents = json.loads((data / "banking77/categories.json").read_bytes())
+    return banking77(data, FILLERS[: 255 - len(intents)] + intents)
 
 
 def nlupp(data: Path) -> Source:
@@ -104,6 +113,7 @@ def bbh(data: Path) -> Source:
 SETS: dict[str, Callable[[Path], Source]] = {
     "banking77": banking77,
     "banking26": lambda data: banking77(data, INTENTS_26),
+    "banking255": banking255,
     "nlupp": nlupp,
     "vader": vader,
     "bbh": bbh,
@@ -118,7 +128,7 @@ def sample(source: Source, count: int, seed: int, max_chars: int | None = None) 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("set", choices=SETS, help="banking26 is banking77 with 26 of its intents")
+    parser.add_argument("set", choices=SETS, help="banking26 and banking255 are banking77 with that many intents")
     parser.add_argument("--data", type=Path, required=True, help="the folder that holds the public data sets")
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)

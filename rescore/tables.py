@@ -5,6 +5,7 @@ import runpy
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from statistics import fmean
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "rescore/README.md", ROOT / "baselines/README.md"]
@@ -40,24 +41,24 @@ def section(make: Callable[[dict[str, Run]], Grid], *names: str, needs_first: bo
 
 
 def places(found: dict[str, Run]) -> Grid:
-    """Accuracy by where in the list the right option stands."""
-    (run,) = found.values()
-    place = {row.task_id: row.labels.index(row.gold) for row in read_rows(run.path) if row.labels and row.gold}
-    listed = max(item.n_labels for item in run.items)
-    bands = {
-        f"{start + 1} to {min(start + 26, listed)}": [item for item in run.items if 0 <= place[item.id] - start < 26]
-        for start in range(0, listed, 26)
-    }
-    counts = [(name, f"{sum(item.correct for item in items)}/{len(items)}") for name, items in bands.items()]
-    return Grid(("The right option's place", "Correct"), counts)
+    """Accuracy by where in the list the right option stands, and what a row cost the engine."""
+    lines = []
+    for name, run in found.items():
+        rows = list(read_rows(run.path))
+        place = {row.task_id: row.labels.index(row.gold) for row in rows if row.labels and row.gold}
+        bands = [[item for item in run.items if min(place[item.id] // 26, 2) == band] for band in range(3)]
+        counts = [f"{sum(item.correct for item in items)}/{len(items)}" for items in (run.items, *bands)]
+        costs = [f"{fmean(row.usage[cost] for row in rows):,.0f}" for cost in ("x_reads", "x_computed_tokens")]
+        lines.append([name, *counts, *costs])
+    return Grid(("Run", "Correct", "Listed 1 to 26", "27 to 52", "53 on", "Reads", "Computed tokens"), lines)
 
 
 def tables() -> dict[str, str]:
     every = runs(*sorted(path.stem for path in ROOT.glob("rescore/runs/*.jsonl")))
     return {
         "runs": as_markdown(recorded.runs_table(every)),
-        "accuracy": section(recorded.accuracy_table, "banking77", "nlupp", "vader"),
-        "places": section(places, "banking77"),
+        "accuracy": section(recorded.accuracy_table, "banking77-pages", "banking77", "nlupp", "vader"),
+        "places": section(places, "banking77", "banking77-pages", "banking255"),
         "retrieval": section(lambda found: recorded.sizes_table(*found.values()), "retrieval"),
         "retrieval-none": section(lambda found: recorded.sizes_table(*found.values()), "retrieval-none"),
         "absences": section(recorded.absences_table, "retrieval", "retrieval-none"),

@@ -58,7 +58,8 @@ def test_the_suite_still_makes_the_recorded_items(runs, name, abstain):
 @pytest.mark.parametrize(
     ("source", "size", "names"),
     [
-        ("banking77", (100, None), ["banking77"]),
+        ("banking77", (100, None), ["banking77", "banking77-pages"]),
+        ("banking255", (10, None), ["banking255"]),
         ("banking77", (40, None), ["banking77-reread"]),
         ("nlupp", (100, None), ["nlupp"]),
         ("vader", (100, None), ["vader"]),
