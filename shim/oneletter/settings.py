@@ -49,8 +49,9 @@ class Settings(BaseSettings):
         default="auto", description="Send a shared state ahead of its questions; `auto` does where it pays."
     )
     device: str = Field(default="auto", description="The embedded engine's torch device, such as cpu, cuda:1 or mps.")
-    dtype: Literal["auto", "bfloat16", "float16", "float32", "int8"] = Field(
-        default="auto", description="The embedded engine's number format: bfloat16, float16, float32 or int8."
+    dtype: Literal["auto", "int8", "float", "bfloat16", "float16", "float32"] = Field(
+        default="auto",
+        description="The embedded engine's numbers: int8, float (the device's best), bfloat16, float16 or float32.",
     )
 
     max_options: int = Field(default=MAX_OPTIONS, ge=1, le=MAX_OPTIONS, description="The most options in a choice.")

@@ -81,6 +81,18 @@ def test_nor_does_one_that_is_moved_to_other_default_steps(desk, monkeypatch, th
     assert result.code == 2 and "way of asking team has changed" in result.err and "out.csv" not in desk.files()
 
 
+def test_beside_a_match_a_certified_answer_names_the_encoder_too(desk, monkeypatch):
+    def marked(reply):
+        marks = {"team": {"x_steps": ["encoder"], "x_gate": "act"}, "urgent": {"x_steps": ["encoder"], "x_gate": None}}
+        answers = {name: answer.model_copy(update=marks.get(name)) for name, answer in reply.answers.items()}
+        return reply.model_copy(update={"answers": answers}).model_dump_json(exclude_none=True).encode()
+
+    monkeypatch.setattr(Reply, "to_json", marked)
+    desk.table(["a"])
+    desk.run()
+    assert [desk.rows()[0][f"{name}_by"] for name in ("team", "urgent", "mood")] == ["encoder", "encoder", "model"]
+
+
 def test_a_rerun_keeps_the_output_private(desk):
     desk.table(["one"])
     for name in ("out.csv", "out.xlsx"):

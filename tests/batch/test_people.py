@@ -41,6 +41,15 @@ def test_a_trial_takes_the_first_rows_or_the_same_random_ones(desk):
     assert desk.run("--sample", "2", "--limit", "2").code == 2
 
 
+def test_a_trial_keeps_a_whole_runs_table_and_replaces_a_trials(desk):
+    desk.table(["a", "b", "c"])
+    desk.run()
+    whole = desk.rows()
+    assert "out.kept-1.csv" in desk.run("--limit", "1").err
+    assert desk.rows("out.kept-1.csv") == whole
+    assert "kept" not in desk.run("--limit", "2").err + desk.run().err
+
+
 def test_a_trial_does_not_end_an_unfinished_run(desk):
     desk.table(["a", "b", "down"])
     desk.stub.fault = lambda state: 401 if state == "down" else None

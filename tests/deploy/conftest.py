@@ -21,10 +21,7 @@ def bare_world(tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("ONELETTER_MEMINFO", str(folder / "meminfo"))
     monkeypatch.delenv("VLLM_API_KEY", raising=False)
     monkeypatch.setattr("oneletter.deploy.machine._CGROUP_LIMITS", [folder / "memory.max"])
-    ports = set()
-    while len(ports) < 2:
-        ports.add(free_port())
-    world = World(folder, Hub(), ports, capfd, monkeypatch)
+    world = World(folder, Hub(), (free_port(), free_port()), capfd, monkeypatch)
     yield world
     world.docker(daemon_down=False, hang_at=None)
     (folder / "hanging").unlink(missing_ok=True)

@@ -12,5 +12,5 @@ def small_model():
 
 @pytest.fixture(scope="package")
 def embedded():
-    with running_shim(model=SMALL) as url, client(url) as shim:
+    with running_shim(model=SMALL, dtype="float") as url, client(url) as shim:
         yield shim

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from oneletter.decide.connect import open_decider
+from oneletter.decide.gates.profile import Profile, save_profile
 from oneletter.engines.embedded.engine import EmbeddedEngine
 from oneletter.errors import ProfileMismatch, SetupError
 from oneletter.settings import Settings
@@ -78,9 +79,9 @@ with torch.no_grad():
     assert ran.stdout == "int8 with 7-bit activations True\n", ran.stderr
 
 
-def test_the_server_warms_up_and_names_its_format(embedded, small_model):
+def test_a_cpu_server_takes_it_by_default_warms_up_and_names_its_format(embedded, small_model):
     with (
-        shim_process("--model", small_model, "--dtype", "int8", "--device", "cpu") as server,
+        shim_process("--model", small_model, "--device", "cpu") as server,
         client(server.url) as shim,
     ):
         assert "fit in the SDKs' 10 s" in server.output() or "fits in the SDKs' 10 s" in server.output()
@@ -99,5 +100,24 @@ async def test_another_device_is_told_what_to_do(small_model):
 async def test_a_profile_of_version_1_was_not_made_in_eight_bits(small_model):
     profile = ROOT / "tests/samples/release/profile-v1.json"
     async with open_decider(Settings(model=small_model, dtype="int8", device="cpu", profile=profile)) as decider:
-        with pytest.raises(ProfileMismatch, match="runs it with dtype int8"):
+        with pytest.raises(ProfileMismatch, match=r"runs it with dtype int8.*--dtype float"):
             await decider.describe()
+
+
+async def test_a_profile_made_in_eight_bits_is_served_in_them_by_default(small_model, tmp_path):
+    async with open_decider(Settings(model=small_model, device="cpu")) as decider:
+        card = await decider.describe()
+    made = Profile(model=card.model, fingerprint=card.fingerprint, traits=card.traits, temperatures={"noul": 2})
+    save_profile(made, tmp_path / "p.json")
+    async with open_decider(Settings(model=small_model, device="cpu", profile=tmp_path / "p.json")) as decider:
+        assert (await decider.describe()).traits["dtype"].startswith("int8")
+
+
+async def test_by_default_a_model_that_cannot_run_in_eight_bits_runs_in_floating_point(small_model, monkeypatch):
+    from oneletter.engines.embedded.eight_bit import EightBitLinear
+
+    monkeypatch.setattr(EightBitLinear, "forward", lambda self, inputs: self.weight)
+    with pytest.raises(SetupError, match="cannot run in int8"):
+        await EmbeddedEngine.load(Settings(model=small_model, dtype="int8", device="cpu"))
+    engine = await EmbeddedEngine.load(Settings(model=small_model, device="cpu"))
+    assert (await engine.model()).info.traits == {}

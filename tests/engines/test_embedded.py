@@ -63,6 +63,22 @@ def test_passing_states_do_not_push_out_a_long_lists_pages():
         assert [passes.read(state, [(3,)])[1] for state in (states[-1], states[0])] == [3, 0]
 
 
+def test_a_frugal_engine_keeps_only_the_states_that_fit_and_always_the_last(monkeypatch):
+    import torch
+    import transformers
+
+    from oneletter.engines.embedded import passes
+
+    monkeypatch.setattr(passes, "_FRUGAL_STATE_BYTES", 25 * 256)  # a token takes 256 bytes
+    network = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model("llama", **TINY)).eval()
+    first, second, third, long = (1,) * 10, (2,) * 10, (3,) * 10, (4,) * 40
+    with torch.inference_mode():
+        for frugal, found in ((False, 10), (True, 0)):
+            read = passes.Passes(network, frugal=frugal).read
+            cached = [read(state, [(5,)])[1] for state in (first, second, third, second, first, long, long)]
+            assert cached == [0, 0, 0, 10, found, 0, 40]
+
+
 def test_a_state_is_computed_once(embedded):
     usage = decide(embedded, request("A state of some length. " * 10, **nouls(8)))["usage"]
     assert usage["x_computed_tokens"] <= usage["input_tokens"]

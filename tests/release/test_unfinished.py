@@ -15,31 +15,37 @@ from tests.support.servers import ROOT, client, running_shim
 
 pytestmark = pytest.mark.model
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RELEASED = "28c9011f918b34b9"
 TABLE = ["rows.csv", "--questions", "questions.json", "--column", "text"]
 
 
 @pytest.fixture(scope="module")
 def url():
-    with running_shim(model="HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32") as url, client(url) as shim:
+    with running_shim(model=MODEL, dtype="float32") as url, client(url) as shim:
         card = shim.get("/health").json()
         assert card["fingerprint"] != card["wordings"]["v1"] == RELEASED
         yield url
 
 
 @pytest.fixture
-def run(url, tmp_path, monkeypatch, capsys):
+def command(tmp_path, monkeypatch, capsys):
     shutil.copytree(ROOT / "tests/samples/release/unfinished", tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
 
-    def run(*arguments):
+    def command(*arguments, code=0):
         with pytest.raises(SystemExit) as stopped:
-            main([*arguments, "--endpoint", url])
+            main(list(arguments))
         printed = capsys.readouterr()
-        assert stopped.value.code == 0, printed.err
+        assert stopped.value.code == code, printed.err
         return printed.err
 
-    return run
+    return command
+
+
+@pytest.fixture
+def run(url, command):
+    return lambda *arguments: command(*arguments, "--endpoint", url)
 
 
 def lines(name):
@@ -73,3 +79,22 @@ def test_a_bench_run_resumes_under_its_fingerprint_and_a_new_one_does_not(run):
         run("bench", "--tasks", "tasks.jsonl", "--results", results)
     assert [(row["fingerprint"], row["usage"]["x_reads"]) for row in lines("bench.jsonl")] == [(RELEASED, 1)] * 2
     assert [(row["fingerprint"] == RELEASED, row["usage"]["x_reads"]) for row in lines("new.jsonl")] == [(False, 4)] * 2
+
+
+def test_a_batch_that_loads_its_own_model_resumes_in_floating_point(command, monkeypatch):
+    monkeypatch.setenv("SHIM_MODEL", MODEL)
+    Path("answered.csv").unlink()
+    assert "3 of 6" in command("batch", *TABLE, "--prefix", "ai_", "--out", "answered.csv")
+
+
+def test_a_server_in_eight_bits_continues_none_of_it_and_each_job_says_how_to(command):
+    with running_shim(model=MODEL, device="cpu") as url, client(url) as shim:
+        if not shim.get("/health").json()["traits"]:
+            pytest.skip("x86 only")
+        calibrate = ["calibrate", *TABLE, "--steps", "read", "--max-error", "0.2", "--out", "p.json"]
+        for arguments, code in [
+            (["batch", *TABLE, "--prefix", "ai_", "--out", "answered.csv"], 2),
+            (["bench", "--tasks", "tasks.jsonl", "--results", "bench.jsonl"], 2),
+            ([*calibrate, "--reads", "reads.jsonl"], 0),
+        ]:
+            assert "--dtype float" in command(*arguments, "--endpoint", url, code=code)

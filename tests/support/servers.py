@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import re
 import socket
@@ -18,6 +19,7 @@ import uvicorn
 
 from oneletter.decide.connect import open_decider
 from oneletter.decide.keeper import Keeper
+from oneletter.deploy.machine import port_is_free
 from oneletter.server.app import create_app
 from oneletter.server.connection import BoundedProtocol
 from oneletter.settings import Settings
@@ -34,9 +36,13 @@ def eventually(check, timeout_s=60):
     return value
 
 
+_FIRST_PORT = 12000 + 2000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw9")[2:]) % 10)  # a range for each worker
+_PORTS = itertools.islice(itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 2000)), os.getpid() % 2000, None)
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """From below the range that the system hands out, where nothing takes it before its server does."""
+    return next(port for port in _PORTS if port_is_free("127.0.0.1", port))
 
 
 def listens(port):

@@ -16,7 +16,7 @@ from oneletter.wire.request import Text
 
 MODEL = "the model or its prompt"
 PROFILE = "the server's profile"
-_TRAITS = "the model's checkpoint, or how it is read,"
+TRAITS = "the model's checkpoint, or how it is read,"
 
 
 def _spelt(traits: Traits | None) -> str:
@@ -25,7 +25,7 @@ def _spelt(traits: Traits | None) -> str:
 
 def _origin(reply: Reply) -> dict[str, str]:
     """A proxy can move a run to another server with no failure, so each reply is held to what the run began with."""
-    facts = {"the model that replies": reply.x_fingerprint or reply.model, _TRAITS: _spelt(reply.x_traits)}
+    facts = {"the model that replies": reply.x_fingerprint or reply.model, TRAITS: _spelt(reply.x_traits)}
     # A server of the first release gates its answers without naming the profile.
     if reply.x_profile or not any(answer.x_gate or answer.x_certified is False for answer in reply.answers.values()):
         facts[PROFILE] = reply.x_profile or ""
@@ -66,7 +66,7 @@ class Asker:
                 MODEL: f"{card.model} {card.fingerprint}",
                 PROFILE: str(card.settings.get("profile") or ""),
                 "a setting of the server": json.dumps(card.settings, sort_keys=True),
-                _TRAITS: _spelt(card.traits),
+                TRAITS: _spelt(card.traits),
             }
         )
         self._check_column(card)

@@ -41,6 +41,7 @@ class Job:
     identity: Mapping[str, str]
     """What must stay the same for a run to resume, under the words that an error uses for it."""
     truncate: bool = False
+    is_trial: bool = False
 
     @classmethod
     def of(
@@ -58,7 +59,7 @@ class Job:
         """On the first rows, or on as many drawn at random: always the same ones, in the table's order."""
         # A trial that took up the whole run's journal would end by deleting it.
         identity = {**self.identity, _READING: _digest([self.identity[_READING], rows, at_random])}
-        return replace(self, table=_few(self.table, rows, at_random), identity=identity)
+        return replace(self, table=_few(self.table, rows, at_random), identity=identity, is_trial=True)
 
     def truncating(self) -> "Job":
         """Keeping the start and end of a row that is over the context, which would otherwise get an error."""

@@ -134,7 +134,7 @@ class Output:
 
         with scratch() as db:
             pile = Pile(db, ids, self.review_below, gated=gated)
-            with keeping_edits(self.path, self.progress):
+            with keeping_edits(self.path, self.progress, trial=job.is_trial):
                 Extension(job.table, job.table.columns, columns.names, self.guard_formulas).write(self.path, rows(pile))
             summary.close(job.questions)
             if self.review:
@@ -142,7 +142,7 @@ class Output:
                 layout = review_layout(job.table, job.questions, gated=gated, guard_formulas=self.guard_formulas)
                 summary.for_review = min(pile.count, self.review_rows or pile.count)
                 summary.beyond_review = pile.count - summary.for_review
-                with keeping_edits(self.review, self.progress):
+                with keeping_edits(self.review, self.progress, trial=job.is_trial):
                     layout.write(self.review, pile.least_sure_first(summary.for_review))
 
     def _remove_drafts(self) -> None:

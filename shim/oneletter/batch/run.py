@@ -1,11 +1,12 @@
 """A run, in three passes over the table: check and count its rows, decide them, write them."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+import json
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from oneletter.batch.asker import MODEL, PROFILE, Asker
+from oneletter.batch.asker import MODEL, PROFILE, TRAITS, Asker
 from oneletter.batch.job import TABLE_RULES, Item, Job
 from oneletter.batch.journal import Journal, journal_path, open_journal
 from oneletter.batch.output import Output, Summary
@@ -15,10 +16,13 @@ from oneletter.decide.connect import Target, open_decider
 from oneletter.decide.decider import Decider
 from oneletter.decide.retrying import RETRY_FOR_S, Retrying
 from oneletter.decide.worded import Worded
+from oneletter.engines.embedded.formats import as_made, way_back
 from oneletter.errors import UsageError
 from oneletter.progress import Progress
+from oneletter.settings import Settings
 from oneletter.tables.cells import Cell
 from oneletter.tables.labels import level_names
+from oneletter.wire.reply import Traits
 
 _SAVE_EVERY_S = 0.2
 _SLOW_TO_WRITE = 10_000  # rows; a silence after the bar has filled would look like a hang
@@ -52,8 +56,10 @@ def run(
     deciding: Deciding | None = None,
 ) -> Summary:
     async def connect_and_decide(planned: Job) -> Job:
-        async with open_decider(target) as decider:
-            job = planned if journal.has_verdicts() else await _as_calibrated(planned, decider)
+        resuming = journal.has_verdicts()
+        same = as_made(target, _traits(journal)) if resuming and isinstance(target, Settings) else target
+        async with open_decider(same) as decider:
+            job = planned if resuming else await _as_calibrated(planned, decider)
             if job is not planned:
                 progress.say(_AS_CALIBRATED)
                 journal.begin(job.identity, restart=True)
@@ -83,6 +89,11 @@ async def _as_calibrated(job: Job, decider: Decider) -> Job:
     if job.table.as_before and set(job.table_rules(await decider.describe(job.model)).values()) == {1}:
         return job.before or job
     return job
+
+
+def _traits(journal: Journal) -> Traits:
+    traits: Traits = json.loads(journal.fact(TRAITS) or "{}")
+    return traits
 
 
 def _begin(job: Job, journal: Journal, progress: Progress, *, restart: bool) -> Job:
@@ -151,14 +162,22 @@ async def decide_rows(
         verdict = await asker.verdict(item.state)
         if any(decision.gate for decision in verdict.decisions):
             journal.bind({_GATED: "yes"})
-        if any(decision.by for decision in verdict.decisions):
+        if any(decision.by and not decision.gate for decision in verdict.decisions):  # a match has no gate
             journal.bind({_STOOD_IN: "yes"})
         journal.record(item.key, verdict)
         in_flight.remove(item.key)
         advance()
 
+    def bind(facts: Mapping[str, str]) -> None:
+        try:
+            journal.bind(facts)
+        except UsageError as error:
+            if back := way_back(_traits(journal), json.loads(facts[TRAITS])):
+                error.fix = f"{back}, or give --restart to decide every row again"
+            raise
+
     worded = Worded(decider, (journal.fact(MODEL) or "").rpartition(" ")[2])
-    asker = Asker(job, Retrying(worded, pace.retry_for_s, progress, resumes=True), journal.bind)
+    asker = Asker(job, Retrying(worded, pace.retry_for_s, progress, resumes=True), bind)
     await asker.identify()
     done, total = journal.counts()
     items = job.items() if only is None else only

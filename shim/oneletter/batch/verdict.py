@@ -22,7 +22,7 @@ class Ruling(NamedTuple):
     probability: float
     gate: Gate | None
     by: str | None = None
-    """Set where the encoder stood in for the model."""
+    """Set where the encoder answered alone."""
     runner_up: str | int | None = None
 
     @classmethod
@@ -34,7 +34,7 @@ class Ruling(NamedTuple):
             int(top) if answer.type == "score" else top,
             round(top_probability(answer), 6),
             answer.x_gate,
-            "encoder" if answer.x_steps == ["encoder"] and not answer.x_gate else None,  # a match has no gate
+            "encoder" if answer.x_steps == ["encoder"] else None,
             int(second) if second and answer.type == "score" else second,
         )
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from oneletter.bench.manifest import Manifest, manifest_path, now, read_manifest
 from oneletter.bench.rows import ResultRow, read_rows
 from oneletter.bench.tasks import Task
+from oneletter.engines.embedded.formats import way_back
 from oneletter.errors import UsageError
 from oneletter.files import check_outputs, locked, replacing
 from oneletter.jsonl import append_line, drop_cut_line
@@ -115,7 +116,8 @@ def _resume(path: Path, planned: Manifest, tasks: Mapping[str, Task]) -> Results
         journal.note(row)
     answered = journal.done != journal.failed
     if what := _difference(journal.manifest, planned, answered=answered):
-        raise UsageError(f"{path} holds a run with {what}", f"{_ELSEWHERE}")
+        back = way_back(*((each.server or {}).get("traits") for each in (old, planned)))
+        raise UsageError(f"{path} holds a run with {what}", f"{back}; or {_ELSEWHERE}" if back else _ELSEWHERE)
     if not answered:
         journal.manifest = planned.model_copy(update={"n_retried": old.n_retried})
     elif planned.concurrency > old.concurrency and not old.finished_utc:  # the most in flight; each row has its own

@@ -21,6 +21,7 @@ from oneletter.decide.gates.profile import Calibrated, Profile, question_digest
 from oneletter.decide.gates.terms import instructions_digest
 from oneletter.decide.retrying import RETRY_FOR_S, Retrying
 from oneletter.decide.worded import Worded
+from oneletter.engines.embedded.formats import way_back
 from oneletter.errors import EngineError, EngineUnreachable, SetupError, UsageError, printable
 from oneletter.progress import SILENT, Progress
 from oneletter.wire.reply import ReadStep
@@ -124,6 +125,9 @@ class Calibration:
                 if encoder and isinstance(error, EngineUnreachable):
                     error.fix = f"{error.fix or 'start it'}, or do without a model: --steps encoder"
                 raise
+            then = journal.source or source
+            if then.model == source.model and (back := way_back(then.traits, source.traits)):
+                progress.say(f"The last reads in {self.reads} are in another number format. To reuse them, {back}.")
             journal.switch(source)
             if not source.relayed:
                 await self._price(decider, source, journal)

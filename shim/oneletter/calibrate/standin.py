@@ -17,7 +17,7 @@ from oneletter.decide.worded import Worded
 from oneletter.errors import UsageError
 from oneletter.files import digest
 from oneletter.progress import Progress
-from oneletter.wire.reply import Reply
+from oneletter.wire.reply import Answer, Reply
 from oneletter.wire.request import Options, Request
 
 _LEARNED = "the encoder's profile"
@@ -82,8 +82,11 @@ class _StandingIn(Wrapping):
 
     async def decide(self, request: Request) -> Reply:
         reply = await self._gated.decide(request)
-        answers = {
-            name: answer.model_copy(update={"x_gate": None, "x_certified": None, "x_steps": None})
-            for name, answer in reply.answers.items()
-        }
+        answers = {name: _ungated(answer) for name, answer in reply.answers.items()}
         return reply.model_copy(update={"answers": answers, "x_profile": None})
+
+
+def _ungated(answer: Answer) -> Answer:
+    """The encoder's step says who answered. A read's steps would be taken for the server's own defaults."""
+    steps = answer.x_steps if answer.x_steps == ["encoder"] else None
+    return answer.model_copy(update={"x_gate": None, "x_certified": None, "x_steps": steps})

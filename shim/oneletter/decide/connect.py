@@ -18,6 +18,7 @@ from oneletter.decide.readout.truncating import Truncating
 from oneletter.decide.remote import Remote
 from oneletter.decide.router import Named, Router
 from oneletter.engines.embedded.engine import EmbeddedEngine
+from oneletter.engines.embedded.formats import as_made
 from oneletter.engines.vllm.engine import VllmEngine
 from oneletter.errors import OneletterError, ProfileMismatch, UsageError
 from oneletter.settings import Settings
@@ -54,6 +55,8 @@ async def open_decider(target: Target, keeper: Keeper | None = None) -> AsyncIte
         decider = _alone(target, keeper)
     elif target.backends is None:
         profile = _load(target.profile)
+        if profile and not profile.profile.stands_alone:
+            target = as_made(target, profile.profile.traits)
         decider = _gated(await _readout(target), profile, target, keeper)
     else:
         decider, profiled = await _route(target, target.backends, keeper)

@@ -14,6 +14,7 @@ from oneletter.files import file_hash
 from oneletter.progress import Progress
 
 _ATTRIBUTE = "user.oneletter.sha256"
+_WHOLE, _TRIAL = "whole", "trial"
 
 
 def copy_beside(path: Path) -> Path:
@@ -31,28 +32,32 @@ def copy_beside(path: Path) -> Path:
 
 
 @contextmanager
-def keeping_edits(path: Path, progress: Progress, *, remakeable: bool = True) -> Iterator[None]:
+def keeping_edits(path: Path, progress: Progress, *, remakeable: bool = True, trial: bool = False) -> Iterator[None]:
     """Replace `path` in this block. What was there stays beside it, unless it is known to be our own untouched file.
 
     A file that is `remakeable` gets its hash as an extended attribute, by which the next run knows it. Where a copy
-    or a file system loses that, the worst that follows is a spare file.
+    or a file system loses that, the worst that follows is a spare file. A `trial` cannot remake a whole run's file.
     """
-    doubtful = path.is_file() and path.stat().st_size and not _untouched(path)
-    copy = copy_beside(path) if doubtful else None
+    filled = path.is_file() and path.stat().st_size
+    made_by = _made_by(path) if filled else None
+    copy = copy_beside(path) if filled and (made_by is None or (trial and made_by != _TRIAL)) else None
     try:
         yield
     finally:
         if copy and path.is_file() and filecmp.cmp(copy, path, shallow=False):
             copy.unlink()
         elif copy:
-            progress.say(f"{path} may have been edited, so what it held is kept as {copy}.")
+            why = "may have been edited" if made_by is None else "had a whole run's answers"
+            progress.say(f"{path} {why}, so what it held is kept as {copy}.")
     if remakeable and sys.platform == "linux":
         with suppress(OSError):
-            os.setxattr(path, _ATTRIBUTE, file_hash(path).encode())
+            os.setxattr(path, _ATTRIBUTE, f"{file_hash(path)} {_TRIAL if trial else _WHOLE}".encode())
 
 
-def _untouched(path: Path) -> bool:
+def _made_by(path: Path) -> str | None:
+    """The kind of run that wrote it, if it is untouched since."""
     if sys.platform == "linux":
         with suppress(OSError):
-            return os.getxattr(path, _ATTRIBUTE).decode(errors="replace") == file_hash(path)
-    return False
+            written, _, kind = os.getxattr(path, _ATTRIBUTE).decode(errors="replace").partition(" ")
+            return kind if written == file_hash(path) else None
+    return None

@@ -9,6 +9,7 @@ from oneletter.decide.gates.ladder import LADDER, EncoderStage, ReadStage
 from oneletter.decide.gates.preflight import check_all
 from oneletter.decide.gates.profile import Calibrated, Profile, question_digest
 from oneletter.decide.gates.terms import rewording, uncertified
+from oneletter.engines.embedded.formats import way_back
 from oneletter.errors import ContextOverflow, ProfileMismatch
 from oneletter.letters.answers import build_answer
 from oneletter.settings import Settings, load_settings
@@ -179,15 +180,15 @@ class Gated(Wrapping):
         profile = self._profile
         if profile.suits(fingerprint, traits) or self._alone:
             return
+        fix = "run `oneletter calibrate` again, or serve without it"
         if model != profile.model:
             cause = f"the model {profile.model}, and this server runs {model}"
         elif fingerprint == profile.fingerprint or (profile.traits or {}).get("dtype") != traits.get("dtype"):
             cause = f"{model} with {_in_words(profile.traits)}, and this server runs it with {_in_words(traits)}"
+            fix = f"{back}; or {fix}" if (back := way_back(profile.traits, traits)) else fix
         else:
             cause = f"another prompt or build of {model} (fingerprint {profile.fingerprint}, now {fingerprint})"
-        raise ProfileMismatch(
-            f"the profile was made for {cause}", "run `oneletter calibrate` again, or serve without it"
-        )
+        raise ProfileMismatch(f"the profile was made for {cause}", fix)
 
 
 def _in_words(traits: Traits | None) -> str:

@@ -1,1 +1,1 @@
-"""A model in this process, on transformers. Only `engine` can be imported without torch."""
+"""A model in this process, on transformers. Only `engine` and `formats` can be imported without torch."""

@@ -44,7 +44,8 @@ def shrink(network: Any, dtype: torch.dtype) -> str:
     embeddings, head = network.get_input_embeddings(), network.get_output_embeddings()
     wanted = {id(each) for each in (head, *network.get_decoder().modules()) if _suits(each)}
     owners = Counter(each.data_ptr() for _, each in network.named_parameters(remove_duplicate=False))
-    for name in [name for name, module in network.named_modules() if id(module) in wanted]:
+    sizes = {name: module.weight.numel() for name, module in network.named_modules() if id(module) in wanted}
+    for name in sorted(sizes, key=lambda name: -sizes[name]):  # the head needs the most room, so it goes first
         linear = network.get_submodule(name)
         # bfloat16 would round logits to eighths.
         network.set_submodule(name, EightBitLinear(linear, top, dtype, torch.float32 if linear is head else dtype))
@@ -92,12 +93,16 @@ def _suits(module: object) -> bool:
 def _rounded(rows: Tensor, turn: Tensor, top: int) -> tuple[Tensor, Tensor]:
     """The rows turned, as whole numbers up to `top`, and each row's scale."""
     turned = (rows.reshape(-1, len(turn)) @ turn).view(rows.shape)
-    # Without its sign bit a float sorts as an integer does, and those are compared four times as fast.
-    bits = turned.view(torch.int16 if turned.element_size() == 2 else torch.int32)
-    largest = (bits & torch.iinfo(bits.dtype).max).amax(-1, keepdim=True).view(turned.dtype)
     # The half step of slack is for bfloat16, which may round a scale down.
-    scales = (largest / (top - 0.5)).clamp_(min=1e-30)
+    scales = (_largest(turned) / (top - 0.5)).clamp_(min=1e-30)
     return turned.div_(scales).round_(), scales
+
+
+def _largest(rows: Tensor) -> Tensor:
+    if rows.dtype == torch.float32:  # two passes cost less than one copy
+        return torch.maximum(rows.amax(-1, keepdim=True), -rows.amin(-1, keepdim=True))
+    # Without its sign bit a bfloat16 sorts as an integer does, and those are compared four times as fast.
+    return (rows.view(torch.int16) & 0x7FFF).amax(-1, keepdim=True).view(rows.dtype)
 
 
 def _product(rows: Tensor, zero: int, packed: Tensor, scales: Tensor, result: torch.dtype) -> Tensor:

@@ -1,5 +1,6 @@
 """Finding a model, a device and a number format."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,7 +31,6 @@ def load(settings: Settings) -> Loaded:
     name = settings.model or DEFAULT_MODEL
     folder = expanded(name)
     source = str(folder.resolve()) if folder.is_dir() else name
-    quantised = None
     try:
         config = transformers.AutoConfig.from_pretrained(source)
         limit = getattr(config.get_text_config(), "max_position_embeddings", None)
@@ -41,10 +41,7 @@ def load(settings: Settings) -> Loaded:
         tokenizer.chat_template = tokenizer.chat_template or getattr(processor, "chat_template", None)
         device = _device(settings.device)
         auto: Any = transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM
-        if settings.dtype == "int8":
-            network, quantised = _in_eight_bits(auto, source, device)
-        else:
-            network = auto.from_pretrained(source, dtype=_dtype(settings.dtype, device)).to(device).eval()
+        network, quantised = _network(auto, source, device, settings.dtype)
     except (OSError, ValueError, RuntimeError, AssertionError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise SetupError(f"cannot load {name}", f"check its name or folder, and SHIM_DEVICE: {cause}") from None
@@ -55,6 +52,15 @@ def load(settings: Settings) -> Loaded:
     return Loaded(info, network, tokenizer, processor)
 
 
+def _network(auto: Any, source: str, device: torch.device, dtype: str) -> tuple[Any, str | None]:
+    if dtype == "int8":
+        return _in_eight_bits(auto, source, device)
+    if dtype == "auto":
+        with suppress(SetupError):
+            return _in_eight_bits(auto, source, device)
+    return auto.from_pretrained(source, dtype=_dtype(dtype, device)).to(device).eval(), None
+
+
 def _in_eight_bits(auto: Any, source: str, device: torch.device) -> tuple[Any, str]:
     """The network, and the name of its format. Loaded in the checkpoint's own, weights are mapped and not yet read."""
     if not eight_bit.is_available(device):
@@ -63,12 +69,12 @@ def _in_eight_bits(auto: Any, source: str, device: torch.device) -> tuple[Any, s
             "on one, add --device cpu; elsewhere serve a quantised model with llama-server and --llama URL",
         )
     network = auto.from_pretrained(source, dtype="auto").eval()
-    name = eight_bit.shrink(network, _dtype("auto", device))
+    name = eight_bit.shrink(network, _dtype("float", device))
     try:
         with torch.inference_mode():
             network(input_ids=torch.tensor([[1, 2]]), use_cache=False)
     except (AttributeError, RuntimeError):  # some families' code reads a layer's weights itself
-        raise SetupError(f"{source} cannot run in int8", "leave out --dtype, or serve it with --llama URL") from None
+        raise SetupError(f"{source} cannot run in int8", "give --dtype float, or serve it with --llama URL") from None
     return network, name
 
 
@@ -86,7 +92,7 @@ def _device(asked: str) -> torch.device:
 
 
 def _dtype(asked: str, device: torch.device) -> torch.dtype:
-    if asked != "auto":
+    if asked not in ("auto", "float"):
         return {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}[asked]
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16

@@ -36,7 +36,8 @@ class EmbeddedModel:
         self._loaded = load(settings)
         self.info = self._loaded.info
         self._thread = ThreadPoolExecutor(1, "model")
-        self._passes = self._thread.submit(torch.inference_mode()(lambda: Passes(self._loaded.network))).result()
+        passes = partial(Passes, self._loaded.network, frugal=bool(self.info.quantised))
+        self._passes = self._thread.submit(torch.inference_mode()(passes)).result()
         self._waiting: list[_Waiting] = []
         self._worker: asyncio.Task[None] | None = None
 

@@ -5,6 +5,7 @@ each other. Sliding windows and recurrent layers ignore such a mask, so there ea
 """
 
 import copy
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,6 +20,7 @@ _CPU_STEP_TOKENS = 256  # and the seconds spent on a caller who has left
 _KEPT_STATES = 8
 _KEPT_QUESTIONS = 32  # counted apart, so that passing states do not push out the pages of a long list
 _KEPT_TOKENS = 16384
+_FRUGAL_STATE_BYTES = 320e6
 
 
 class Unwanted(Exception):
@@ -33,8 +35,10 @@ def _always() -> bool:
 
 
 class Passes:
-    def __init__(self, network: Any) -> None:
+    def __init__(self, network: Any, *, frugal: bool = False) -> None:
+        """A `frugal` one keeps fewer long states, for a machine with little memory."""
         self._network = network
+        self._state_bytes = _FRUGAL_STATE_BYTES if frugal else math.inf
         self._kept: OrderedDict[Tokens, Any] = OrderedDict()
         self._questions: set[Tokens] = set()
         self._step = _CPU_STEP_TOKENS if network.device.type == "cpu" else _STEP_TOKENS
@@ -132,6 +136,9 @@ class Passes:
         alike = [kept for kept in self._kept if (kept in self._questions) != state]
         for oldest in alike[: -(_KEPT_STATES if state else _KEPT_QUESTIONS)]:
             del self._kept[oldest]
+        states = [kept for kept in self._kept if kept not in self._questions]
+        while len(states) > 1 and sum(_size(self._kept[kept]) for kept in states) > self._state_bytes:
+            del self._kept[states.pop(0)]
         while len(self._kept) > 1 and sum(map(len, self._kept)) > _KEPT_TOKENS:
             self._kept.popitem(last=False)
         self._questions.intersection_update(self._kept)
@@ -148,6 +155,11 @@ class Passes:
         except (RuntimeError, TypeError, ValueError, IndexError):
             return False
         return len(one) == 2 and torch.allclose(one[1], other[1], atol=1e-3)
+
+
+def _size(cache: Any) -> int:
+    """In bytes, less a recurrent layer's state, which does not grow with the text."""
+    return sum(2 * layer.keys.nbytes for layer in cache.layers if getattr(layer, "keys", None) is not None)
 
 
 def _common_length(one: Tokens, other: Tokens) -> int:

@@ -51,7 +51,9 @@ function notes(answer) {
     ? `certified: at most ${percent(bound.max_error)} of “act” answers are wrong, with ${percent(bound.confidence)} confidence`
     : "not certified";
   return [
-    gate ? `${GATES[gate]} (${proof}).` : "No gate: the server has no profile for this question.",
+    gate ? `${GATES[gate]} (${proof}).` : !answer.x_uncertified && "No gate: the server has no profile for this question.",
+    answer.x_uncertified && `The certificate does not apply: ${answer.x_uncertified}.`,
+    answer.x_suspended && "An alarm has suspended the certificate.",
     answer.x_none !== undefined && "The API gives “none of these” apart, as x_none, and scales the rest to 100%.",
     answer.x_orders > 1 && `Read in ${answer.x_orders} orders.`,
     answer.x_reason && (answer.x_reason === "deadline" ? "Reasoning ran out of time." : "Answered after reasoning."),
