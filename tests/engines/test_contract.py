@@ -101,8 +101,10 @@ async def test_an_engine_keeps_to_the_seam(request, kind, small_model):
         assert control.isdisjoint(own)
 
         prompt, tokens = Prompt(template.head, own + template.tail), [label.token for label in template.labels]
-        forwards, backwards = await model.read(prompt, tokens), await model.read(prompt, tokens[::-1])
+        fresh, forwards, backwards = [await model.read(prompt, ids) for ids in (tokens, tokens, tokens[::-1])]
         assert forwards.logprobs == pytest.approx(backwards.logprobs[::-1], abs=0.5)
+        # A cache hit changes the order of sums, and eight bits magnify that in the unlikely tokens.
+        assert [*map(math.exp, fresh.logprobs)] == pytest.approx([*map(math.exp, forwards.logprobs)], abs=0.1)
         assert 0 < sum(map(math.exp, forwards.logprobs)) <= 1
         assert (backwards.cost.prompt, backwards.cost.generated) == (len(prompt), 1)
         assert backwards.cost.cached > 0

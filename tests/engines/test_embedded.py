@@ -1,7 +1,5 @@
-import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
@@ -120,16 +118,12 @@ def test_it_agrees_with_vllm(embedded, start_shim, live_url):
 
 
 def test_a_vision_model_in_a_folder_sees_the_image(tmp_path):
-    from huggingface_hub import snapshot_download
+    import transformers
 
-    source = snapshot_download("HuggingFaceTB/SmolVLM-256M-Instruct", ignore_patterns=["onnx/*"])
-    for file in filter(Path.is_file, Path(source).iterdir()):
-        (tmp_path / file.name).symlink_to(file.resolve())
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    transformers.AutoModelForImageTextToText.from_pretrained(name, dtype="auto").save_pretrained(tmp_path)
     # One tile in place of seventeen, which would take a CPU minutes.
-    config = tmp_path / "preprocessor_config.json"
-    settings = json.loads(config.read_text()) | {"do_image_splitting": False}
-    config.unlink()
-    config.write_text(json.dumps(settings))
+    transformers.AutoProcessor.from_pretrained(name, do_image_splitting=False).save_pretrained(tmp_path)
     question = choice(["red", "green", "blue"]) | {"instructions": "What colour is the image?"}
     with running_shim(model=str(tmp_path)) as url, client(url) as shim:
 

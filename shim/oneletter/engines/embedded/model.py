@@ -3,7 +3,7 @@
 import asyncio
 import io
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -42,10 +42,18 @@ class EmbeddedModel:
         self._worker: asyncio.Task[None] | None = None
 
     async def render(self, system: str | None, user: str, *, thinking: bool, effort: str | None = None) -> str | None:
-        messages = [{"role": role, "content": said} for role, said in (("system", system), ("user", user)) if said]
+        turns = [(role, said) for role, said in (("system", system), ("user", user)) if said]
+        switches = template_switches(thinking, effort)
+        text = self._templated([{"role": role, "content": said} for role, said in turns], switches)
+        if self._loaded.processor and user not in (text or ""):  # a vision model's template may take only parts
+            parts = [{"role": role, "content": [{"type": "text", "text": said}]} for role, said in turns]
+            return self._templated(parts, switches)
+        return text
+
+    def _templated(self, messages: Sequence[object], switches: Mapping[str, object]) -> str | None:
         try:
             text = self._loaded.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True, **template_switches(thinking, effort)
+                messages, tokenize=False, add_generation_prompt=True, **switches
             )
         except (jinja2.TemplateError, ValueError):
             return None
