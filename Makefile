@@ -3,9 +3,9 @@ BIN := .venv/bin
 
 .PHONY: serve test lint docs
 
-# Serve on 127.0.0.1:8009. ARGS are the flags of `oneletter serve`; in front of a vLLM, torch is not installed.
+# Serve on 127.0.0.1:8009. ARGS are the flags of `oneletter serve`; in front of an engine, torch is not installed.
 serve:
-	@$(PYTHON) scripts/environment.py $(if $(SHIM_VLLM)$(findstring --vllm,$(ARGS)),,local)
+	@$(PYTHON) scripts/environment.py $(if $(SHIM_VLLM)$(SHIM_LLAMA)$(filter --vllm% --llama% --no-model,$(ARGS)),,local)
 	@$(BIN)/oneletter serve $(ARGS)
 
 # ARGS are pytest's.
