@@ -16,5 +16,5 @@ from tests.support.asking import DAMAGED, answer
 )
 def test_an_intact_parcel_is_told_from_a_smashed_one(start_shim, setting, variable):
     shim = start_shim(**{"vllm": None, setting: os.environ.get(variable) or pytest.skip(f"set {variable}")})
-    intact, smashed = (answer(shim, DAMAGED, f"The parcel arrived {how}")["noul"] for how in ("intact", "smashed"))
+    intact, smashed = (answer(shim, DAMAGED, f"The parcel arrived {how}.")["noul"] for how in ("intact", "smashed"))
     assert intact < 0.5 < smashed
