@@ -56,13 +56,18 @@ def _directions(width: int, count: int) -> Vectors:
     return np.where(bits[: width * count], np.float32(1), np.float32(-1)).reshape(width, count)
 
 
+def _times(rows: Vectors, matrix: Vectors) -> Vectors:
+    """A served row keeps clear of BLAS, whose threads would spin for longer than the whole decision takes."""
+    return np.asarray(np.einsum("ij,jk->ik", rows, matrix) if len(rows) == 1 else rows @ matrix)
+
+
 def features(embeddings: Vectors, mean: Vectors, extra: int) -> Vectors:
     """Each embedding's direction from the mean, and beside it the sizes of `extra` random projections of that.
 
     They let a linear head bend, much as a kernel machine does, and unlike one it need keep no row's embedding.
     """
     away = unit(embeddings - mean)
-    sizes = np.abs(away @ _directions(away.shape[1], extra))
+    sizes = np.abs(_times(away, _directions(away.shape[1], extra)))
     return np.concatenate([away, (sizes - _FOLD_MEAN) / (_FOLD_SPREAD * math.sqrt(extra / 2))], axis=1)
 
 
@@ -80,7 +85,7 @@ class Head(BaseModel, frozen=True, extra="forbid"):
     def apply(self, embeddings: Vectors) -> Floats:
         weights, mean = self.weights.array, self.mean.array
         parts = np.array_split(embeddings, len(embeddings) // _ROWS_AT_ONCE + 1)
-        logits = [features(part, mean, weights.shape[1] - mean.shape[1]) @ weights.T for part in parts]
+        logits = [_times(features(part, mean, weights.shape[1] - mean.shape[1]), weights.T) for part in parts]
         return normalised(np.concatenate(logits) + np.array(self.bias))
 
 
@@ -92,7 +97,7 @@ class Familiar(BaseModel, frozen=True, extra="forbid"):
 
     def score(self, embeddings: Vectors) -> Vectors:
         """The cosine to the nearest centre."""
-        return np.asarray((embeddings @ self.centres.array.T).max(axis=1))
+        return np.asarray(_times(embeddings, self.centres.array.T).max(axis=1))
 
 
 class Blend(BaseModel, frozen=True, extra="forbid"):
