@@ -186,6 +186,10 @@ def test_the_status_follows_an_engine_that_stops_while_the_user_types(page, fake
         with running(fake, port):
             page.goto(url)
             expect(page.locator("#code")).to_contain_text("charged twice")
+            expect(page.locator("#panel")).not_to_have_attribute("aria-busy", "true")
+            card = page.request.get(f"{url}/health").json()
+        # The server trusts its last look at the engine for a moment.
+        page.route("**/health", lambda route: route.fulfill(json=card), times=1)
         field(page, "State").fill("still typing")
         expect(page.locator("#server")).to_have_text("Not ready")
 

@@ -9,6 +9,7 @@ export class Connection {
   #changed;
   #card;
   #retry;
+  #second;
   /** Whether the server has a key, be it given yet or not. */
   keyed = false;
 
@@ -16,7 +17,7 @@ export class Connection {
   constructor(api, changed) {
     this.#api = api;
     this.#changed = changed;
-    addEventListener("focus", () => this.checkHealth());
+    addEventListener("focus", () => this.checkTwice());
     byId("unlock").onsubmit = (event) => {
       event.preventDefault();
       this.#unlock();
@@ -29,7 +30,7 @@ export class Connection {
 
   /** Show how the server is, and go on asking until it is ready. Says whether it wants a key. */
   async check() {
-    const [locked] = await Promise.all([this.#api.isLocked(), this.checkHealth()]);
+    const [locked] = await Promise.all([this.#api.isLocked(), this.#checkHealth()]);
     if (locked && byId("unlock").hidden) {
       byId("unlock").hidden = false;
       byId("key").focus();
@@ -39,7 +40,14 @@ export class Connection {
     return locked;
   }
 
-  async checkHealth() {
+  /** Ask now and shortly after: for a second, the server may not know that its engine has stopped. */
+  checkTwice() {
+    this.#checkHealth();
+    clearTimeout(this.#second);
+    this.#second = setTimeout(() => this.#checkHealth(), RETRY_MS);
+  }
+
+  async #checkHealth() {
     const card = await this.#api.call("health").catch((error) => say(byId("outage"), error.message));
     const recovered = card && !byId("server").classList.contains("ready");
     byId("server").className = `server ${card ? "ready" : "down"}`;

@@ -54,7 +54,7 @@ export class Source {
   async #inspect(signal) {
     const { draft, body } = this.#current();
     let inspection = null;
-    this.#connection.checkHealth(); // the engine may have stopped while the user typed
+    this.#connection.checkTwice(); // the engine may have stopped while the user typed
     try {
       inspection = await this.#api.call("inspect", { body: body(), signal });
     } catch (error) {
