@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from oneletter.documents import normalize
 from oneletter.errors import Message, UsageError
+from oneletter.schemas.levels import leading_number
 from oneletter.schemas.request import Choice, Question, Score, Text
 from oneletter.schemas.tags import NO_TAG, NOT_LABELLED, TagSet, by_column
 from oneletter.tables.cells import Cell, TagList, as_text, fold, is_empty, unguard
@@ -20,7 +21,6 @@ _YES_NO_SYNONYMS = {"yes": ("y", "true", "t", "1"), "no": ("n", "false", "f", "0
 _MAX_LABELS_LISTED = 100
 _MAX_OFFERED_LENGTH = 80
 _WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0{1,2}")
-_LEADING_NUMBER = re.compile(r"[(\[+]?(-?\d+(?:[.,]\d+)?)")
 
 LabelParser = Callable[[str], str | None]
 """Gives the outcome that a text names, or None."""
@@ -316,9 +316,9 @@ def _own_numbers(question: Question) -> _Names:
         return []
     numbers = []
     for description, level in _descriptions(question):
-        found = _LEADING_NUMBER.match(_plain(description))
-        if found:
-            numbers.append((_plain(found[1]), level))
+        number = leading_number(_plain(description))
+        if number is not None:
+            numbers.append((number, level))
     if any(number != level and number in question.outcomes for number, level in numbers):
         return numbers
     return []
