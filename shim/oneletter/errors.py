@@ -217,6 +217,13 @@ class ProfileMismatch(SetupError):
     """A profile that was made for another model or prompt."""
 
 
+class Stopped(OneletterError):
+    """A job ended early, because its user asked."""
+
+    status = 409
+    kind = "stopped"
+
+
 def printable(text: str, limit: int = 200) -> str:
     """Text from a file or a server, made safe for one line of a terminal."""
     shown = text if len(text) <= limit else text[: limit - 1] + "…"

@@ -32,12 +32,12 @@ from oneletter.calibrate.results import QuestionResult, Result, question_notes
 from oneletter.calibrate.tries import Try, TryLog, risk_of_try
 from oneletter.decide.protocol import Decider
 from oneletter.decide.remote import Retrying
-from oneletter.errors import Message, SetupError, UsageError
+from oneletter.errors import Message, SetupError, UsageError, printable
 from oneletter.files import digest
 from oneletter.policy.encoder import Encoder, EncoderPin, embed_all
 from oneletter.policy.profile import Profile, QuestionPolicy, confirm_threshold, instructions_digest, question_digest
 from oneletter.policy.row_hashes import RowHashes
-from oneletter.progress import Progress
+from oneletter.progress import SILENT, Progress
 from oneletter.schemas.request import Question
 from oneletter.schemas.tags import tag_of
 from oneletter.store import Source
@@ -53,22 +53,25 @@ class Calibration:
         questions: Mapping[str, Question],
         options: CalibrationOptions,
         reviews: Sequence[Table] = (),
+        progress: Progress = SILENT,
     ) -> None:
         self._questions = questions
         self._options = options
         self._config = options.config()
         self._max_miss = parse_max_miss(options.max_miss, questions)
         self._steps = options.step_config()
-        self._datasets = read_datasets(
-            table, reviews, questions, options.columns, group=options.group, random_sample=options.random_sample
-        )
+        with progress.steps("Reading the labels"):
+            self._datasets = read_datasets(
+                table, reviews, questions, options.columns, group=options.group, random_sample=options.random_sample
+            )
         self._by = ByColumn(table, options.by) if options.by else None
         _refuse_identical_questions(questions)
 
     async def run(self, decider: Decider, outputs: Outputs, progress: Progress) -> Written:
-        """Learn a profile, and write it with its report."""
+        """Learn a profile, and write it with its report. A run that is stopped writes neither."""
         result = await self.learn(decider, outputs.reads, progress, outputs.earlier, outputs.profile.parent)
-        return await asyncio.to_thread(outputs.write, result)
+        with progress.steps("Writing the profile and the report"):
+            return await asyncio.to_thread(outputs.write, result)
 
     async def learn(
         self,
@@ -101,7 +104,7 @@ class Calibration:
             embeddings = await self._embed(encoder, progress)
             pin = encoder.pin
         log = TryLog(folder or reads.parent)
-        return await asyncio.to_thread(self._fit, log, collector, embeddings, pin, earlier)
+        return await asyncio.to_thread(self._fit, log, collector, embeddings, pin, earlier, progress)
 
     async def _load_encoder(self, progress: Progress) -> Encoder | None:
         """If the default encoder cannot be had, the model's steps go on without it."""
@@ -146,6 +149,7 @@ class Calibration:
         embeddings: Mapping[str, QuestionEmbeddings] | None,
         pin: EncoderPin | None,
         earlier: Profile | None,
+        progress: Progress,
     ) -> Result:
         if self._steps.needs_model:
             source, recalled = collector.recall(self._config.budget, embeddings)
@@ -160,11 +164,13 @@ class Calibration:
         models = [source.fingerprint, pin.fingerprint if pin else None]
         results = []
         tries = []
-        for name in self._questions:
-            config, this_try = self._plan_test(name, recalled[name], log, models)
-            results.append(self._fit_question(name, recalled[name], config))
-            if this_try:
-                tries.append(this_try)
+        with progress.steps("Calibrating", len(self._questions)) as begin:
+            for done, name in enumerate(self._questions):
+                begin(done, printable(name))
+                config, this_try = self._plan_test(name, recalled[name], log, models)
+                results.append(self._fit_question(name, recalled[name], config))
+                if this_try:
+                    tries.append(this_try)
         log.record(tries)
         profile = _assemble_profile([result.policy for result in results], source, pin, earlier)
         return Result(profile, self._config, results, tries)

@@ -243,7 +243,7 @@ def calibrate(
     table = open_table(labelled, hints, expect=expected, progress=progress)
     # The hints describe the user's table. Review files were written by `batch`, so they need none.
     reviews = [open_table(path, expect=expected, progress=progress) for path in review or []]
-    calibration = Calibration(table, questions, options, reviews)
+    calibration = Calibration(table, questions, options, reviews, progress)
     written = _run(server, lambda decider: calibration.run(decider, outputs, progress))
     _print_calibration(written, as_json)
 

@@ -241,7 +241,7 @@ class Session:
                 distilled, saved = await distill_profile(distillation, job, options, decider, outputs, self._progress)
             return MatchResult(distilled, parsed, saved if out else None)
 
-        calibration = await asyncio.to_thread(Calibration, data.table, parsed, options, reviews)
+        calibration = await asyncio.to_thread(Calibration, data.table, parsed, options, reviews, self._progress)
         async with self._calibrating:
             if not out:
                 result = await calibration.learn(await self._open_decider(), outputs.reads, self._progress)
