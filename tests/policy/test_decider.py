@@ -104,7 +104,8 @@ async def test_a_question_is_known_by_content_and_a_changed_one_is_served_as_usu
     assert list(answers) == list(questions)
     assert answers.pop("renamed").x_certified
     assert answers["team"].x_uncertified.endswith("is worded differently")
-    answers["team"] = answers["team"].model_copy(update={"x_uncertified": None})
+    assert answers["team"].x_gate_reason == "departure"
+    answers["team"] = answers["team"].model_copy(update={"x_uncertified": None, "x_gate_reason": None})
     assert answers == {name: usual[name].model_copy(update={"x_certified": False}) for name in answers}
 
 

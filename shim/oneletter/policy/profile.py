@@ -179,7 +179,8 @@ class QuestionPolicy(_ProfilePart):
 
     @property
     def summary(self) -> ProfileQuestion:
-        return ProfileQuestion(id=self.id, question=self.question, tag_of=self.tag_of)
+        fields = self.state.fields if self.state else ()
+        return ProfileQuestion(id=self.id, question=self.question, tag_of=self.tag_of, state_fields=fields or None)
 
     @property
     def uses_encoder(self) -> bool:

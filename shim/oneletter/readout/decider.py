@@ -21,6 +21,7 @@ from oneletter.readout.loaded_model import LoadedModel, load_model
 from oneletter.readout.prompt_builder import PromptBuilder, QuestionPlan, ReadOptions, describe_defaults
 from oneletter.readout.scheduler import Scheduler, Ticket
 from oneletter.readout.scoring import RequestScorer
+from oneletter.readout.trace import Tracer
 from oneletter.readout.truncation import Truncator, merge_inspections, merge_replies
 from oneletter.schemas.reply import InspectedQuestion, Inspection, Limits, ModelStatus, Reply
 from oneletter.schemas.request import MAX_LEVELS, MAX_QUESTIONS, Choice, Question, Request
@@ -197,6 +198,7 @@ def _inspection(builder: PromptBuilder, plans: list[QuestionPlan]) -> Inspection
     loaded = builder.loaded
     limit = loaded.model.info.max_prompt_tokens
     characters_left = _MAX_INSPECTED_CHARACTERS
+    tracer = Tracer(builder)
     questions = {}
     for plan in plans:
         first_prompts = plan.pages or plan.prompts[:1]
@@ -216,6 +218,7 @@ def _inspection(builder: PromptBuilder, plans: list[QuestionPlan]) -> Inspection
             prompt=text,
             pages=len(plan.pages) or None,
             labels={outcome: letters[index] for index, outcome in enumerate(plan.question.outcomes)},
+            trace=tracer.first_reads(plan) if builder.options.trace else None,
         )
     input_tokens = builder.common_length
     for plan in plans:

@@ -65,6 +65,9 @@ class ReasoningTemplate:
     tail: Tokens
     stop: str
     close: Tokens
+    frame: Frame
+    """`head` and `tail` as text."""
+    close_text: str
 
 
 @dataclass(frozen=True)
@@ -241,6 +244,8 @@ async def _build_reasoning_template(model: Model, plain: Template, effort: str |
         tail=await _token_ids(model, tail),
         stop=stop,
         close=await _token_ids(model, close),
+        frame=Frame(frame.head, tail),
+        close_text=close,
     )
 
 

@@ -14,6 +14,7 @@ from oneletter.concurrency import all_of
 from oneletter.engines.base import Chat, Prompt, PromptImage, Tokens
 from oneletter.errors import ContextOverflow, InvalidRequest
 from oneletter.prompts import option_order
+from oneletter.prompts.chat_template import Frame
 from oneletter.prompts.format import (
     NONE_OF_THESE,
     SYSTEM,
@@ -52,6 +53,7 @@ class ReadOptions:
     wording: Wording
     wide: Tokens = ()
     """The tokens that are read beside the letters."""
+    trace: bool = False
 
     @classmethod
     def resolve(cls, options: Options, settings: Settings) -> Self:
@@ -83,6 +85,7 @@ class ReadOptions:
             # `raw` keeps the server's wording, since the fingerprint in /health stands for it.
             wording=WORDINGS[options.wording or settings.wording],
             wide=options.wide or (),
+            trace=bool(options.trace),
         )
 
 
@@ -233,9 +236,9 @@ class PromptBuilder:
             return Prompt(head + self._state_tokens, prompt.after + tail)
         return Prompt(head + prompt.before, self._state_tokens + prompt.after + tail, prefix_is_state=False)
 
-    def text(self, prompt: QuestionPrompt) -> str:
-        """Return the whole prompt as text, for /inspect."""
-        frame = self._template.frame
+    def text(self, prompt: QuestionPrompt, frame: Frame | None = None) -> str:
+        """Return the whole prompt as text, for /inspect and traces. `frame` replaces that of a plain read."""
+        frame = frame or self._template.frame
         return frame.head + self._state_text.join(prompt.texts) + frame.tail
 
     async def _tokenize_state(self) -> None:

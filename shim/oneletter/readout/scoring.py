@@ -8,7 +8,7 @@ from functools import partial
 from statistics import fmean
 
 from oneletter.concurrency import all_of
-from oneletter.engines.base import Chat, Logprobs, Prompt, Tokens, TokenUsage
+from oneletter.engines.base import Chat, Generation, Logprobs, Prompt, Tokens, TokenUsage
 from oneletter.errors import ContextOverflow, EngineError
 from oneletter.prompts import option_order
 from oneletter.prompts.answers import build_answer, logsumexp, softmax
@@ -17,6 +17,7 @@ from oneletter.prompts.option_order import Scores
 from oneletter.readout.prefix_cache import WarmPrefix
 from oneletter.readout.prompt_builder import PromptBuilder, QuestionPlan, QuestionPrompt, ReasoningBudget
 from oneletter.readout.scheduler import Ticket
+from oneletter.readout.trace import Tracer
 from oneletter.schemas.reply import Answer, Extras, Step, Usage
 
 _MAX_LOG_MASS = 0.05  # how far past certainty bfloat16 can push a sum of probabilities, in log space
@@ -77,6 +78,7 @@ class RequestScorer:
         self._started_at = started_at
         self._usage = UsageCounter(builder.common_length)
         self._warm_prefix: WarmPrefix | None = None
+        self._tracer = Tracer(builder) if builder.options.trace else None
 
     async def answer_all(self, plans: list[QuestionPlan]) -> dict[str, Answer]:
         try:
@@ -124,19 +126,25 @@ class RequestScorer:
             steps.append("reread")
             extras["x_orders"] = len(reads)
             extras["x_disagreement"] = option_order.disagreement(_rows(reads))
+        trace = None
+        if self._tracer:
+            trace = await self._tracer.reads(plan, prompts[: len(reads)])
 
         budget = self._options.reasoning
         if budget:
             steps.append("reason")
             try:
                 async with asyncio.timeout_at(self._started_at + budget.deadline_s):
-                    read, finished = await self._reason(prompts[0], budget)
+                    read, generation = await self._reason(prompts[0], budget)
                 reads = [read]
-                extras["x_reason"] = "finished" if finished else "budget"
+                extras["x_reason"] = "finished" if generation.finished else "budget"
+                if self._tracer and trace:
+                    trace.append(self._tracer.reasoning(plan, prompts[0], generation.text.rstrip()))
             except TimeoutError:
                 extras["x_reason"] = "deadline"
 
         extras["x_steps"] = steps
+        extras["x_trace"] = trace
         return self._build_answer(plan, pages, reads, extras)
 
     async def _build_final(self, plan: QuestionPlan, pages: list[Scores]) -> list[QuestionPrompt]:
@@ -166,8 +174,8 @@ class RequestScorer:
         self._usage.input_tokens += builder.own_length(prompt)
         return read
 
-    async def _reason(self, question: QuestionPrompt, budget: ReasoningBudget) -> tuple[LabelRead, bool]:
-        """Let the model reason, and read the letters after that. Also return whether it finished within the budget."""
+    async def _reason(self, question: QuestionPrompt, budget: ReasoningBudget) -> tuple[LabelRead, Generation]:
+        """Let the model reason, and read the letters after that. Also return its reasoning."""
         template = self._loaded.reasoning_templates[self._options.wording.reasoning_effort]
         prompt = self._builder.between(template.head, question, template.tail)
         room = self._model.info.max_prompt_tokens - len(prompt) - len(template.close)
@@ -183,7 +191,7 @@ class RequestScorer:
         labels = [label.after_a_word() for label in self._loaded.template.labels[: len(question.order)]]
         async with self._ticket.slot():
             read = await self._read_labels(prompt, labels, question.order)
-        return read, generation.finished
+        return read, generation
 
     async def _read_labels(
         self, prompt: Prompt | Chat, labels: Sequence[Label], order: Sequence[int], wide: Tokens = ()

@@ -8,8 +8,27 @@ from pydantic.json_schema import SkipJsonSchema
 from oneletter.schemas.request import MAX_QUESTIONS, Probability, Question, Text
 
 MAX_KNOWN_ROWS = 1000
+MAX_TRACED_CHARACTERS = 2_000_000
 
 Gate = Literal["act", "confirm", "escalate"]
+Bypass = Literal["not_calibrated", "other_steps", "other_wording", "other_questions", "images"]
+"""Why a server with a profile answered a question without following a policy."""
+GateReason = Literal[
+    "reaches_act",
+    "below_act",
+    "below_confirm",
+    "unfamiliar",
+    "no_certificate",
+    "never_acts",
+    "refit",
+    "suspended",
+    "late",
+    "truncated",
+    "halted",
+    "departure",
+    "distilled",
+    Bypass,
+]
 ReadStep = Literal["options-first", "read", "reread", "reason"]
 Step = Literal["encoder", ReadStep]
 Traits = dict[str, str | int]
@@ -51,6 +70,16 @@ class Agreement(_ReplyPart):
     miss_bounds: tuple[MissBound, ...] | None = Field(default=None, description="The model's answer counts as right.")
 
 
+class TracedRead(_ReplyPart):
+    """One text that the encoder or the model is given."""
+
+    reader: str = Field(description="The encoder's name, or the model's.")
+    step: Step
+    part: str | None = Field(default=None, description="Which of its step's reads it is, such as `page 2 of 6`.")
+    text: str | None = Field(default=None, description="Left out once a request's traces are too long.")
+    options: dict[str, str] | None = Field(default=None, description="The outcome under each letter of this prompt.")
+
+
 class Extras(_ReplyPart):
     """Our additions to an answer. Those that do not apply are left out."""
 
@@ -66,7 +95,10 @@ class Extras(_ReplyPart):
     x_none: float | None = Field(default=None, description="The probability of the extra option, none of these.")
     x_wide: list[float] | None = Field(default=None, description="The logprob of each token in `x_options.wide`.")
     x_omitted_tokens: int | None = Field(default=None, description="What `truncate` left out of the state.")
+    x_trace: list[TracedRead] | None = Field(default=None, description="What was read, with `x_options.trace`.")
     x_gate: Gate | None = None
+    x_gate_reason: GateReason | None = Field(default=None, description="Why the answer has this gate, or has none.")
+    x_gate_threshold: float | None = Field(default=None, description="The threshold that the reason speaks of.")
     x_certified: bool | None = None
     x_uncertified: str | None = Field(default=None, description="How the request departs from what was calibrated.")
     x_bound: Bound | None = None
@@ -271,6 +303,7 @@ class ProfileQuestion(_ReplyPart):
     id: str
     question: Question | None = Field(default=None, description="Profiles from 0.1 do not hold the wording.")
     tag_of: str | None = Field(default=None, description="The id of the question that this is one tag of.")
+    state_fields: tuple[str, ...] | None = Field(default=None, description="Set if its states were objects of these.")
 
 
 class ModelStatus(_ReplyPart):
@@ -335,6 +368,9 @@ class InspectedQuestion(_ReplyPart):
     prompt: str | None = Field(default=None, description="For a list that is read in pages, the first page's.")
     pages: int | None = None
     labels: dict[str, str] = Field(default={}, description="Each outcome's letter, on its own page if in pages.")
+    trace: list[TracedRead] | None = Field(
+        default=None, description="With `x_options.trace`, the reads that are known before the model has run."
+    )
 
 
 class Inspection(_ReplyPart):

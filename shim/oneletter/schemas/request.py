@@ -200,6 +200,7 @@ class Options(StrictModel):
         default=None, description="Token ids whose logprobs are read beside the letters', and returned in `x_wide`."
     )
     gates: Gates | None = None
+    trace: bool | None = Field(default=None, description="Return each text that was read, in `x_trace`.")
     raw: bool = Field(default=False, description="Ignore the server's profile and its default steps.")
 
 

@@ -16,6 +16,7 @@ from oneletter.schemas.request import Request
 
 _OWNER_ONLY = 0o600
 _TEST_WRITE_BYTES = 64 << 10
+_TRACES = {"reply": {"answers": {"__all__": {"x_trace"}}}}  # each would repeat the state
 
 
 class DecisionLog:
@@ -53,7 +54,7 @@ class DecisionLog:
             self._failed = False
 
     def _write(self, entry: LogEntry) -> None:
-        self._append(entry.model_dump_json(exclude_none=True).encode() + b"\n")
+        self._append(entry.model_dump_json(exclude_none=True, exclude=_TRACES).encode() + b"\n")
 
     def _append(self, line: bytes) -> None:
         """One unbuffered write at the end, so workers' lines never mix. Opening it each time lets the log be moved."""
