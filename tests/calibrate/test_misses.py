@@ -23,9 +23,10 @@ from oneletter.calibrate.thresholds import plan_steps
 from oneletter.errors import UsageError
 from oneletter.policy.drift import DriftDetector
 from oneletter.policy.encoder import load_encoder
+from oneletter.policy.encoding import EncodedBlock, Encoding
 from oneletter.policy.gate import gate, withdraw
 from oneletter.policy.profile import Match, load_profile, save_profile
-from oneletter.policy.runner import QuestionRun, _Encoding
+from oneletter.policy.question_run import QuestionRun
 from oneletter.prompts.answers import build_answer
 from oneletter.schemas.reply import Agreement, MissBound
 from oneletter.schemas.request import Gates
@@ -304,7 +305,7 @@ def test_a_student_passes_on_the_answers_that_need_a_higher_stop():
     def goes_on(label):
         question_run = QuestionRun(TEAM, distilled)
         embedding = np.eye(simulate.WIDTH, dtype=np.float32)[[label]]
-        question_run.take_encoding(stage, _Encoding(embedding, None))
+        question_run.take_encoding(Encoding(EncodedBlock(distilled, embedding), row=0))
         return question_run.next_stage is not None
 
     assert (goes_on(0), goes_on(1)) == (True, False)

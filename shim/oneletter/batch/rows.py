@@ -1,12 +1,14 @@
 """Deciding a batch run's rows, and making sure that one model and one profile answer them all."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass
 
+from oneletter.batch.blocks import Blocks, WaitingRow
 from oneletter.batch.checkpoint import Checkpoint
 from oneletter.batch.job import Item, Job
-from oneletter.batch.results import RowResult, result_without_asking
+from oneletter.batch.results import RowResult
 from oneletter.concurrency import for_each
 from oneletter.decide.protocol import Decider, Wrapping
 from oneletter.decide.remote import PROBE, RETRY_FOR_S, Retrying
@@ -15,7 +17,7 @@ from oneletter.errors import InvalidRequest, Message, TooLarge, Unanswerable, Us
 from oneletter.policy.gate import withdraw
 from oneletter.progress import Progress
 from oneletter.schemas.reply import ModelStatus, Reply
-from oneletter.schemas.request import Request, Text
+from oneletter.schemas.request import Request
 from oneletter.tables.cells import fold
 from oneletter.tables.table import listed
 
@@ -58,31 +60,26 @@ class RowDecider:
 
         A `student` answers in the model's place. No label has shown its answers to be right, so they get no gate.
         """
-        in_flight: set[bytes] = set()
+        decider = student or self.model
 
-        def is_undecided(item: Item) -> bool:
-            return item.key not in in_flight and self.checkpoint.get(item.key) is None
-
-        async def decide_row(item: Item) -> None:
-            in_flight.add(item.key)
-            outcome = await self._reply_or_error(student or self.model, item.state)
+        async def decide_row(row: WaitingRow | None) -> None:
+            assert row is not None
+            outcome = row.refusal or await self._reply_or_error(decider, await row.request())
             if isinstance(outcome, Reply):
-                self.checkpoint.record_reply(item.key, outcome, with_gates=student is None)
+                self.checkpoint.record_reply(row.key, outcome, with_gates=student is None)
             else:
-                self.checkpoint.record_error(item.key, outcome)
-            in_flight.remove(item.key)
+                self.checkpoint.record_error(row.key, outcome)
+            blocks.finish(row)
             advance()
 
-        with self.progress.counting("Deciding", self.checkpoint.distinct, self.checkpoint.decided) as advance:
-            await for_each(items, decide_row, self._concurrency, wanted=is_undecided, gradually=True)
+        async with aclosing(Blocks(self.job, self.checkpoint, decider)) as blocks:
+            with self.progress.counting("Deciding", self.checkpoint.distinct, self.checkpoint.decided) as advance:
+                await for_each(blocks.rows(items), decide_row, self._concurrency, wanted=bool, gradually=True)
 
-    async def _reply_or_error(self, decider: Decider, state: Text) -> Reply | RowResult:
+    async def _reply_or_error(self, decider: Decider, request: Request) -> Reply | RowResult:
         """Raises where the fault is not this row's, and waiting has not helped or cannot."""
-        result = result_without_asking(state)
-        if result:
-            return result
         try:
-            reply = await decider.decide(self.job.request(state))
+            reply = await decider.decide(request)
         except Unanswerable as error:
             return RowResult(error=error.message, retry=True)
         except (InvalidRequest, TooLarge) as error:
@@ -182,10 +179,11 @@ class _SameModel(Wrapping):
         self._wording = wording
         return status
 
+    async def prepare(self, requests: Sequence[Request]) -> Sequence[Request]:
+        return await super().prepare([self._in_wording(request) for request in requests])
+
     async def decide(self, request: Request) -> Reply:
-        if self._wording:
-            request = request.with_options(wording=self._wording)
-        reply = await self._inner.decide(request)
+        reply = await self._inner.decide(self._in_wording(request))
 
         self._checkpoint.require_model(ModelIdentity.of(reply))
         facts = {"profile": reply.x_profile or ""}
@@ -195,3 +193,8 @@ class _SameModel(Wrapping):
                 facts[f"steps:{printable(name)}"] = json.dumps([answer.x_steps, answer.x_none is None])
         self._checkpoint.require(facts)
         return reply
+
+    def _in_wording(self, request: Request) -> Request:
+        if self._wording in (None, request.x_options.wording):
+            return request
+        return request.with_options(wording=self._wording)

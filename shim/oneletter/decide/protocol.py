@@ -1,6 +1,7 @@
 """The seam between whatever asks and whatever answers."""
 
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
 
 from oneletter.schemas.reply import Inspection, ModelStatus, Reply
 from oneletter.schemas.request import Request
@@ -20,11 +21,32 @@ class Decider(Protocol):
     async def aclose(self) -> None: ...
 
 
+@runtime_checkable
+class Preparing(Protocol):
+    """A Decider that can do part of its work on many requests at once, which is quicker."""
+
+    async def prepare(self, requests: Sequence[Request]) -> Sequence[Request]:
+        """Return requests to pass to `decide` in place of these, which must differ only in their states.
+
+        Each gets the reply or the error that it would have got anyway.
+        """
+
+
+async def prepare(decider: Decider, requests: Sequence[Request]) -> Sequence[Request]:
+    """Prepare a block of requests, if this Decider can."""
+    if requests and isinstance(decider, Preparing):
+        return await decider.prepare(requests)
+    return requests
+
+
 class Wrapping:
     """The base of a Decider that adds something to another's decisions, and passes on the rest."""
 
     def __init__(self, inner: Decider) -> None:
         self._inner = inner
+
+    async def prepare(self, requests: Sequence[Request]) -> Sequence[Request]:
+        return await prepare(self._inner, requests)
 
     async def inspect(self, request: Request) -> Inspection:
         return await self._inner.inspect(request)

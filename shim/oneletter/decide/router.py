@@ -1,9 +1,9 @@
 """Several models behind one address: a request's `model` picks the Decider."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, contextmanager
 
-from oneletter.decide.protocol import Decider, Wrapping
+from oneletter.decide.protocol import Decider, Wrapping, prepare
 from oneletter.errors import InvalidRequest, OneletterError, command_line_spelling, spell
 from oneletter.schemas.backends import names_no_model
 from oneletter.schemas.reply import Inspection, ModelStatus, Reply
@@ -29,6 +29,9 @@ class Router:
     async def decide(self, request: Request) -> Reply:
         decider = await self._pick(request.model)
         return await decider.decide(request)
+
+    async def prepare(self, requests: Sequence[Request]) -> Sequence[Request]:
+        return await prepare(await self._pick(requests[0].model), requests)
 
     async def inspect(self, request: Request) -> Inspection:
         decider = await self._pick(request.model)

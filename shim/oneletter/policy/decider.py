@@ -3,7 +3,9 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn
+
+from pydantic import Field
 
 from oneletter.decide.protocol import Decider
 from oneletter.engines.identity import ModelIdentity
@@ -13,7 +15,9 @@ from oneletter.policy.encoder import BatchingEncoder, load_pinned_encoder
 from oneletter.policy.gate import gate, gate_by_thresholds, is_covered
 from oneletter.policy.profile import Profile, QuestionPolicy, question_digest
 from oneletter.policy.profile_set import Binding, ProfileSet
-from oneletter.policy.runner import Outcome, RequestRun
+from oneletter.policy.question_run import Outcome
+from oneletter.policy.runner import RequestRun
+from oneletter.policy.start import start_block
 from oneletter.schemas.reply import Answer, Inspection, Limits, ModelStatus, Reply
 from oneletter.schemas.request import MAX_LEVELS, MAX_OPTIONS, MAX_QUESTIONS, Gates, Request
 from oneletter.settings import Settings, load_settings
@@ -68,11 +72,27 @@ class PolicyDecider:
                 return gate_by_thresholds(reply, thresholds)
             return reply
 
-        run = RequestRun(request, served.model, binding, served.encoders)
+        if isinstance(request, _StartedRequest) and request.start.binding.profiles is served.profiles:
+            start = request.start
+        else:
+            (start,) = await start_block([request], binding, served.encoders)
+        run = RequestRun(request, start, served.model)
         answers = {}
         for name, outcome in (await run.run()).items():
             answers[name] = self._gate(outcome, request, served.monitor, thresholds)
         return run.reply(answers)
+
+    async def prepare(self, requests: Sequence[Request]) -> Sequence[Request]:
+        """Run the encoder's stage on the whole block."""
+        served = self._served
+        binding = served.binding or await served.bind(requests[0].model)
+        if not _follows_profiles(requests[0], binding):
+            return requests
+        starts = await start_block(requests, binding, served.encoders)
+        return [
+            _StartedRequest.model_construct(**vars(request), start=start)
+            for request, start in zip(requests, starts, strict=True)
+        ]
 
     async def inspect(self, request: Request) -> Inspection:
         served = self._served
@@ -135,6 +155,17 @@ class PolicyDecider:
         profile_set = ProfileSet(profiles)
         model = self._model or NoModel(profile_set)
         return _Served(profile_set, model, _load_encoders(profiles, self._settings), monitor)
+
+
+class _StartedRequest(Request):
+    """A request that carries its `Start`, which holds only for this state, these questions and these options."""
+
+    start: Any = Field(exclude=True)
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Any:
+        """A copy is a plain request, so that one with changes is started afresh."""
+        fields = {name: getattr(self, name) for name in Request.model_fields}
+        return Request.model_construct(**fields).model_copy(update=update, deep=deep)
 
 
 @dataclass

@@ -1,0 +1,124 @@
+"""The encoder's stage, for a block of states. A row's result never depends on the other rows."""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from oneletter.policy.cascade import EncoderPrediction, EncoderStage, Stage
+from oneletter.policy.encoder import BatchingEncoder, Vectors, plain_text
+from oneletter.policy.estimators import Floats
+from oneletter.policy.familiarity import Contents
+from oneletter.policy.profile import QuestionPolicy
+from oneletter.schemas.request import Priority, Text
+
+T = TypeVar("T")
+
+_CHARACTERS_ON_THE_LOOP = 500  # checking a shorter text takes less time than handing it to a thread
+
+
+class EncodedBlock:
+    """What one policy's encoder stage says of each row."""
+
+    def __init__(
+        self,
+        policy: QuestionPolicy,
+        embeddings: Vectors,
+        contents: Contents | None = None,
+        uncertified: str | None = None,
+    ) -> None:
+        self._policy = policy
+        self._embeddings = embeddings
+        self.prediction = _encoder_stage(policy.stages).predict(embeddings, contents)
+        self.is_too_long = ~embeddings.any(axis=1)
+        self.uncertified = uncertified
+
+    @cached_property
+    def refit_probabilities(self) -> Floats:
+        """From the policy's fit on all rows. A request whose answer is `act` never needs them."""
+        assert self._policy.refit is not None
+        return _encoder_stage(self._policy.refit).head.predict_proba(self._embeddings)
+
+
+class Encoding(NamedTuple):
+    """One row of a block."""
+
+    block: EncodedBlock
+    row: int
+
+    @property
+    def is_too_long(self) -> bool:
+        return bool(self.block.is_too_long[self.row])
+
+    @property
+    def is_unfamiliar(self) -> bool:
+        return bool(self.block.prediction.unfamiliar[self.row])
+
+    @property
+    def uncertified(self) -> str | None:
+        """Why no answer from this encoder is certified, if that is so."""
+        return self.block.uncertified
+
+    def prediction(self) -> EncoderPrediction:
+        return self._with_probabilities(self.block.prediction.probabilities)
+
+    def refit_prediction(self) -> EncoderPrediction:
+        """The certified fit alone says which texts are unfamiliar."""
+        return self._with_probabilities(self.block.refit_probabilities)
+
+    def _with_probabilities(self, probabilities: Floats) -> EncoderPrediction:
+        own = slice(self.row, self.row + 1)
+        return EncoderPrediction(probabilities[own], self.block.prediction.unfamiliar[own])
+
+
+async def encode(
+    states: Sequence[Text], policies: Mapping[str, QuestionPolicy], encoder: BatchingEncoder, priority: Priority
+) -> dict[str, EncodedBlock]:
+    """Run the first stage of each policy. A text is embedded once, however many rows and questions have it."""
+    texts = [plain_text(state) for state in states]
+    is_one_request = len(texts) == 1
+
+    def check_texts() -> dict[str, list[tuple[str, bool]]]:
+        checked = {}
+        for name, policy in policies.items():
+            check = _encoder_stage(policy.stages).text_check
+            if check:
+                checked[name] = [check.inspect(text, encoder.vocabulary) for text in texts]
+        return checked
+
+    checked = await _call(check_texts, on_the_loop=is_one_request and len(texts[0]) <= _CHARACTERS_ON_THE_LOOP)
+    contents = [content for rows in checked.values() for content, _ in rows]
+    distinct = list(dict.fromkeys([*texts, *contents]))
+
+    if is_one_request:  # it takes its turn among the other callers' requests
+        vectors = np.concatenate([await encoder.submit(text, priority) for text in distinct])
+    else:
+        vectors = await asyncio.to_thread(encoder.embed, distinct)
+    positions = {text: position for position, text in enumerate(distinct)}
+
+    def predict() -> dict[str, EncodedBlock]:
+        embeddings = vectors[[positions[text] for text in texts]]
+        blocks = {}
+        for name, policy in policies.items():
+            found = None
+            if name in checked:
+                content_vectors = vectors[[positions[content] for content, _ in checked[name]]]
+                found = Contents(content_vectors, np.array([rejected for _, rejected in checked[name]]))
+            blocks[name] = EncodedBlock(policy, embeddings, found, encoder.uncertified)
+        return blocks
+
+    return await _call(predict, on_the_loop=is_one_request)
+
+
+async def _call(work: Callable[[], T], *, on_the_loop: bool) -> T:
+    if on_the_loop:
+        return work()
+    return await asyncio.to_thread(work)
+
+
+def _encoder_stage(stages: Sequence[Stage]) -> EncoderStage:
+    first = stages[0]
+    assert isinstance(first, EncoderStage)
+    return first
