@@ -14,7 +14,6 @@ from typing import NamedTuple
 from oneletter.errors import UsageError
 from oneletter.tables.cells import Cell, Value, fold, plain_text, value_of
 from oneletter.tables.layouts import (
-    DRAWN,
     ORIGINAL,
     PROBABILITY,
     count_letters,
@@ -23,6 +22,7 @@ from oneletter.tables.layouts import (
     markers_of,
     review_columns,
     row_hash,
+    sample_columns,
     text_column,
 )
 from oneletter.tables.state import Field, fields
@@ -326,7 +326,8 @@ def _pair_columns(
     answered: AnsweredTable, corrections: Table, rows: Sequence[Row], ids: Iterable[str]
 ) -> list[_ColumnPair]:
     """Pair the user's columns that both files have: by name, and then by what they hold."""
-    added = {name for name in review_columns(corrections, ids) if not name.endswith(ORIGINAL)} | {DRAWN}
+    added = {name for name in review_columns(corrections, ids) if not name.endswith(ORIGINAL)}
+    added |= sample_columns(corrections)
     unpaired = {index: fold(name) for index, name in enumerate(corrections.columns) if fold(name) not in added}
     pairs = []
     missing = []

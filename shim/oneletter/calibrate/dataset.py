@@ -20,10 +20,12 @@ from oneletter.tables.layouts import (
     Mark,
     Suggestions,
     aligned,
+    first_waiting,
     is_answered,
     is_review,
     is_sample,
     marks_of,
+    reached_marks,
 )
 from oneletter.tables.table import Table, listed
 
@@ -147,7 +149,12 @@ def read_datasets(
             groups_by_rows[places] = find_groups((example.state, example.ids) for example in dataset.examples)
         dataset.examples = _in_groups(dataset.examples, groups_by_rows[places])
 
+        held_back = held_back_note(name, table, rows)
+        if held_back:
+            dataset.notes.append(held_back)
         if all(example.certifying for example in dataset.examples):
+            if held_back:
+                raise UsageError(held_back.removesuffix("."))
             cause = f"{table.path} has no labels for the question {name!r}"
             raise UsageError(cause, "fill in its column, or drop it")
         if labels_are_answers:
@@ -210,7 +217,7 @@ def _add_sample(dataset: Dataset, name: str, table: Table, rows: Sequence[Labell
 
     skipped = 0
     for mark, (row, state, labels) in used:
-        certifying = mark.purpose == "certify"
+        certifying = progress.certifies(mark)
         if name not in labels:
             if not certifying:
                 continue
@@ -226,6 +233,8 @@ def _add_sample(dataset: Dataset, name: str, table: Table, rows: Sequence[Labell
     labels_needed = progress.labels_to(progress.ahead)
     if not progress.until:
         dataset.uncertifiable_reason = f"the first test is after about {labels_needed:,} more labels"
+        if held_back_note(name, table, rows):
+            dataset.uncertifiable_reason = "no test runs past a row that still waits for its label"
     elif len(used) < len(reached):
         dataset.notes.append(
             f"Rows that wait for the next test: {len(reached) - len(used):,}. It is after about "
@@ -248,14 +257,31 @@ def _add_sample_for_audit(
 
 
 def reached_rows(name: str, table: Table, rows: Sequence[LabelledRow]) -> list[tuple[Mark, LabelledRow]]:
-    """The rows of a sample that labelling has come to. An empty label before the last one given counts as a skip."""
-    marks = marks_of(table, [labelled.row for labelled in rows])
-    marked = list(zip(marks, rows, strict=True))
-    last_place = 0
-    for mark, labelled in marked:
-        if mark.purpose != "picked" and (name in labelled.labels or name in mark.skipped):
-            last_place = max(last_place, mark.place)
-    return [(mark, labelled) for mark, labelled in marked if mark.place <= last_place or name in labelled.labels]
+    """The rows of a sample that labelling has come to, as `reached_marks` finds them."""
+    by_mark, labelled = _marked_rows(name, table, rows)
+    return [(mark, by_mark[mark]) for mark in reached_marks(name, list(by_mark), labelled)]
+
+
+def held_back_note(name: str, table: Table, rows: Sequence[LabelledRow]) -> str | None:
+    """What to tell the user, if a sample has labels that come after a row that still waits for its own."""
+    if not is_sample(table):
+        return None
+    by_mark, labelled = _marked_rows(name, table, rows)
+    waiting = first_waiting(name, by_mark, labelled)
+    if waiting is None or waiting > max(labelled, default=0):
+        return None
+    row = next(found.row for mark, found in by_mark.items() if mark.place == waiting)
+    later = sum(place > waiting for place in labelled)
+    return (
+        f"{table.where(row)} still waits for its label, so the labels after it are not used yet: {later:,}. "
+        "Label or skip that row with `oneletter label`."
+    )
+
+
+def _marked_rows(name: str, table: Table, rows: Sequence[LabelledRow]) -> tuple[dict[Mark, LabelledRow], set[int]]:
+    """A sample's rows by their marks, and the places at which the question has a label."""
+    by_mark = dict(zip(marks_of(table, [labelled.row for labelled in rows]), rows, strict=True))
+    return by_mark, {mark.place for mark, labelled in by_mark.items() if name in labelled.labels}
 
 
 def _note_skipped(dataset: Dataset, count: int) -> None:

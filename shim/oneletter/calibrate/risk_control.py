@@ -11,7 +11,7 @@ A parameter named `risk` is the chance of a false certificate, which the papers 
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, Literal, TypeVar
 
 import numpy as np
@@ -192,7 +192,7 @@ class Round:
     risk: float
 
 
-def alpha_spending(most: int | None = None) -> Iterator[Round]:
+def alpha_spending(most: int | None = None, first: int = _FIRST_ROUND_ROWS) -> Iterator[Round]:
     """The sizes at which a growing sample is tested, each with its own part of the chance of a false certificate.
 
     A test uses nothing that was labelled after its last certifying row, so between two sizes every calibration is the
@@ -202,7 +202,7 @@ def alpha_spending(most: int | None = None) -> Iterator[Round]:
     """
     risk_left = RISK
     for number in itertools.count():
-        rows = _FIRST_ROUND_ROWS * 2**number
+        rows = first * 2**number
         if most is not None and rows >= most:
             yield Round(most, risk_left)
             return
@@ -215,33 +215,58 @@ def alpha_spending(most: int | None = None) -> Iterator[Round]:
 
 @dataclass(frozen=True)
 class LabelProgress:
-    """How far the labelling of one question has come through the rounds of `alpha_spending`."""
+    """How far the labelling of one question has come through the rounds of `alpha_spending`.
+
+    The test at a table's last row spends all the risk. If the table then grows, a second series of rounds tests the new
+    rows alone, with a risk of its own. Its first round is no smaller than the test that it replaces.
+    """
 
     certifying: int
-    """How many certifying rows are labelled or skipped."""
+    """How many certifying rows of the latest series are labelled or skipped."""
     filled: Round | None
     """The largest round that has all its rows."""
     until: int | None
     """The place in the sample of that round's last row."""
     ahead: Round | None
     """The next round, if there is one."""
+    since: int = 0
+    """The place in the sample after which the certifying rows of `filled` start."""
+    first: int = _FIRST_ROUND_ROWS
+    """The size of the latest series' first round."""
 
     @classmethod
     def of(cls, reached: Sequence[Mark]) -> "LabelProgress":
         places = sorted(mark.place for mark in reached if mark.purpose == "certify")
-        most = None
-        if any(mark.last for mark in reached):
-            most = len(places)
+        end = min((mark.place for mark in reached if mark.last), default=None)
+        if end is None:
+            return cls._of_series(places)
 
+        earlier = [place for place in places if place <= end]
+        closed = cls._of_series(earlier, most=len(earlier))
+        if not any(mark.place > end and mark.purpose != "picked" for mark in reached):
+            return closed
+        grown = cls._of_series(places[len(earlier) :], first=max(len(earlier), _FIRST_ROUND_ROWS))
+        if grown.filled:
+            return replace(grown, since=end)
+        return replace(grown, filled=closed.filled, until=closed.until)
+
+    @classmethod
+    def _of_series(
+        cls, places: Sequence[int], most: int | None = None, first: int = _FIRST_ROUND_ROWS
+    ) -> "LabelProgress":
         filled = ahead = until = None
-        for test in alpha_spending(most):
+        for test in alpha_spending(most, first):
             if test.rows > len(places):
                 ahead = test
                 break
             filled = test
         if filled and filled.rows:
             until = places[filled.rows - 1]
-        return cls(len(places), filled, until, ahead)
+        return cls(len(places), filled, until, ahead, first=first)
+
+    def certifies(self, mark: Mark) -> bool:
+        """Whether a row that is used is one to test on. Those of an earlier series are learned from."""
+        return mark.purpose == "certify" and mark.place > self.since
 
     def labels_to(self, test: Round) -> int:
         """How many more labels fill a round. Every other row that is drawn is a certifying one."""

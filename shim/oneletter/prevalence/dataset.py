@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oneletter.calibrate.dataset import check_sample_questions, reached_rows
+from oneletter.calibrate.dataset import check_sample_questions, held_back_note, reached_rows
 from oneletter.calibrate.groups import IdColumns, find_groups
 from oneletter.calibrate.scaling import Ints
 from oneletter.errors import Message, UsageError
@@ -234,6 +234,8 @@ class RandomLabels:
         self.labels: dict[str, list[Label]] = {name: [] for name in questions}
         self.not_random: Counter[str] = Counter()
         self.not_in_table: Counter[str] = Counter()
+        self.held_back: dict[str, list[str]] = {name: [] for name in questions}
+        """A note for each sample whose labels go on after a row that still waits."""
         self._answered = answered
         self._questions = questions
         self._columns = columns
@@ -260,6 +262,8 @@ class RandomLabels:
     def check_any(self, name: str) -> None:
         if any(label.outcome != NO_ANSWER for label in self.labels[name]):
             return
+        if self.held_back[name]:
+            raise UsageError(self.held_back[name][0].removesuffix("."))
         path = self._answered.table.path
         if self.not_in_table[name]:
             cause = f"no row that has a label for {name!r} is in {path}"
@@ -275,7 +279,12 @@ class RandomLabels:
         if is_review(table):
             random = []
         elif is_sample(table):
-            random = [row for mark, row in reached_rows(name, table, rows) if mark.purpose != "picked"]
+            reached = reached_rows(name, table, rows)
+            random = [row for mark, row in reached if mark.purpose != "picked"]
+            with_labels = [row for _, row in reached if name in row.labels]
+            note = held_back_note(name, table, rows)
+            if note:
+                self.held_back[name].append(note)
         else:
             random = with_labels
         self.not_random[name] += len(with_labels) - sum(name in row.labels for row in random)

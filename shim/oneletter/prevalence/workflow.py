@@ -311,6 +311,7 @@ def _notes_on_rows(answered: AnsweredTexts, random: RandomLabels, name: str, tex
         "Skipped rows, for which the intervals allow any label": int((texts.labels == NO_ANSWER).sum()),
     }
     notes = [f"{what}: {count:,}." for what, count in counts.items() if count]
+    notes += random.held_back[name]
 
     # One label on a text that fills more rows than a label stands for is worth more than a random one.
     unlabelled = np.flatnonzero((texts.tally(texts.labels != NO_ANSWER) == 0) & (texts.copies > 1))

@@ -86,6 +86,13 @@ def as_tag(question_id: str, question: Question, column: str) -> Tag:
     return Tag(instructions=question.instructions, column=column, name=question_id.removeprefix(f"{column}."))
 
 
+def tag_wording(question: Question) -> tuple[str, str]:
+    """What the user wrote for a tag: the instructions that it shares with the others, and its own description."""
+    assert isinstance(question, Tag)
+    shared, _, own = _as_text(question.instructions or "").partition(_TAG_QUESTION + question.name)
+    return shared.removesuffix("\n"), own.removeprefix(": ")
+
+
 def tag_of(question: Question) -> str | None:
     """The id of the question that this is a tag of, if it is one."""
     if isinstance(question, Tag):

@@ -3,12 +3,13 @@
 - An answered table is the user's own, with each question's answer and its details added.
 - A review file has the rows that need a person. Its marker column says which row each one was copied from.
 - A sample has the rows that `oneletter label` drew. Its mark column says how each one was drawn.
+  A labeller column says who gave each label.
 """
 
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -22,6 +23,7 @@ from oneletter.tables.table import Row, Table, listed
 VERSION = 1
 MARKER = f"oneletter_review_v{VERSION}"
 DRAWN = f"oneletter_sample_v{VERSION}"
+LABELLER = "oneletter_labeller_"  # and then the question's id
 
 # What follows a question's id in the names of its columns.
 PROBABILITY = "_probability"
@@ -44,9 +46,11 @@ _CHECKSUMS_WITHIN = 6000  # characters from a marker's end, which bounds the sea
 _ZERO_FRACTION = re.compile(r"(?<=\d)[.,]0+$")
 _JSON_STRING = r'"(?:[^"\\]|\\.)*"'
 _JSON_PAIR = rf"{_JSON_STRING}: {_JSON_STRING}"
+_JSON_STRINGS = rf"\[{_JSON_STRING}(?:, {_JSON_STRING})*\]"
 _MARK = re.compile(
     r"(\d{1,9}) (fit|certify|picked)( last)?"
-    rf"(?: skipped (\[{_JSON_STRING}(?:, {_JSON_STRING})*\]))?"
+    rf"(?: skipped ({_JSON_STRINGS}))?"
+    rf"(?: waiting ({_JSON_STRINGS}))?"
     rf"(?: asked (\{{{_JSON_PAIR}(?:, {_JSON_PAIR})*\}}))?"
 )
 _ROWS_MEASURED = 1000
@@ -238,7 +242,7 @@ def aligned(review: Table, table: Table, columns: Sequence[str], ids: Iterable[s
     """
     if columns or not is_review(review):
         return review
-    added = review_columns(table, ids) | {DRAWN}
+    added = review_columns(table, ids) | sample_columns(table)
     own = [index for index, name in enumerate(table.columns) if fold(name) not in added and index not in table.hidden]
     text = text_column(table, own)
     if text is not None and not review.find_all(table.columns[text]):
@@ -270,6 +274,8 @@ class Mark:
     """The table had no more rows to draw."""
     skipped: tuple[str, ...] = ()
     """The questions that the person skipped."""
+    waiting: tuple[str, ...] = ()
+    """The questions that the page has put to someone, and that have no answer yet. No test runs past them."""
     asked: tuple[tuple[str, str], ...] = ()
     """On the sample's first row: each question's id, and a digest of its wording and options."""
 
@@ -279,6 +285,8 @@ class Mark:
             text += " last"
         if self.skipped:
             text += f" skipped {json.dumps(self.skipped, ensure_ascii=False)}"
+        if self.waiting:
+            text += f" waiting {json.dumps(self.waiting, ensure_ascii=False)}"
         if self.asked:
             text += f" asked {json.dumps(dict(self.asked), ensure_ascii=False)}"
         return text
@@ -286,6 +294,31 @@ class Mark:
 
 def is_sample(table: Table) -> bool:
     return _versioned_column(table, _DRAWN_HEADER) is not None
+
+
+def sample_columns(table: Table) -> set[str]:
+    """The folded names of the columns in which a sample keeps its marks and its labellers."""
+    labellers = {fold(name) for name in table.columns if _as_words(name).startswith(_as_words(LABELLER))}
+    return {DRAWN} | labellers
+
+
+def first_waiting(name: str, marks: Iterable[Mark], labelled: Collection[int]) -> int | None:
+    """The first place at which a question waits for its answer. `labelled` has the places at which it has a label."""
+    return min((mark.place for mark in marks if name in mark.waiting and mark.place not in labelled), default=None)
+
+
+def reached_marks(name: str, marks: Sequence[Mark], labelled: Collection[int]) -> list[Mark]:
+    """The rows that the labelling of a question has come to. The random ones are a prefix of the draw.
+
+    They end before the first row that waits, since a hard row is the likeliest to be left open.
+    Any other empty label before the last one given counts as a skip.
+    """
+    waiting = first_waiting(name, marks, labelled)
+    if waiting:
+        marks = [mark for mark in marks if mark.place < waiting]
+    done = [mark for mark in marks if mark.place in labelled or name in mark.skipped]
+    last_place = max((mark.place for mark in done if mark.purpose != "picked"), default=0)
+    return [mark for mark in marks if mark.place <= last_place or mark.place in labelled]
 
 
 def marks_of(table: Table, rows: Iterable[Row]) -> list[Mark]:
@@ -304,11 +337,12 @@ def marks_of(table: Table, rows: Iterable[Row]) -> list[Mark]:
 def _parse_mark(text: str, where: str) -> Mark:
     found = _MARK.fullmatch(text.strip())
     if found:
-        place, purpose, last, skipped, asked = found.groups()
+        place, purpose, last, skipped, waiting, asked = found.groups()
         with suppress(ValueError):
             skipped_ids = tuple(json.loads(skipped or "[]"))
+            waiting_ids = tuple(json.loads(waiting or "[]"))
             digests = tuple(json.loads(asked or "{}").items())
-            return Mark(int(place), cast(Purpose, purpose), bool(last), skipped_ids, digests)
+            return Mark(int(place), cast(Purpose, purpose), bool(last), skipped_ids, waiting_ids, digests)
     cause = f"{where}: {listed([text])} under {DRAWN} is not what `oneletter label` wrote"
     raise UsageError(cause, "put that cell back, or remove a row that was not drawn")
 

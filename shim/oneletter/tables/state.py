@@ -12,7 +12,7 @@ from oneletter.schemas.request import Question, Text
 from oneletter.schemas.tags import by_column
 from oneletter.tables.cells import Cell, ErrorValue, Formatted, as_text, fold, is_empty, unguard
 from oneletter.tables.jsonl import parse_nested
-from oneletter.tables.layouts import DRAWN, is_review, is_sample, review_columns
+from oneletter.tables.layouts import is_review, is_sample, review_columns, sample_columns
 from oneletter.tables.table import Row, Table, listed
 
 _JSON_KINDS = ("jsonl", "json")
@@ -44,7 +44,7 @@ class States:
         elif is_review(table):
             self._fields = _whole_row_fields(table, left_out=review_columns(table, labels))
         else:
-            self._fields = _whole_row_fields(table, left_out={DRAWN, *map(fold, labels)})
+            self._fields = _whole_row_fields(table, left_out={*sample_columns(table), *map(fold, labels)})
         self._has_header = {key for key, found in self._fields.items() if table.columns[found[0].index].strip()}
 
     def of(self, row: Row) -> Text:
