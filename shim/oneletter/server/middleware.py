@@ -46,6 +46,7 @@ class ApiRoute(Route):
         *,
         public: bool = False,
         decides: bool = False,
+        logged: bool = True,
         error_response: Callable[[OneletterError], Response] | None = None,
         include_in_schema: bool = True,
     ) -> None:
@@ -54,6 +55,7 @@ class ApiRoute(Route):
         self.method = method
         self.public = public
         self.decides = decides
+        self.logged = logged
         self.error_response = error_response
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -128,7 +130,7 @@ class RequestLogMiddleware:
         route: ApiRoute | None = scope["state"]["route"]
         if route and route.decides:
             self._metrics.count_request(route.path, status, spent)
-        if self._access_log:
+        if self._access_log and (route is None or route.logged):
             # An unknown path is the caller's own text, so it stays out of the log.
             path = route.path if route else "(no such route)"
             log.info("%s %s %s %d %.1f ms", scope["state"]["request_id"], scope["method"], path, status, total_ms)
