@@ -65,7 +65,7 @@ def cached():
     transformers.AutoTokenizer.from_pretrained(SMALL)
     for file in ("config.json", "model.safetensors"):
         hf_hub_download(SMALL, file)
-    for file in ("tokenizer.json", "onnx/model.onnx"):
+    for file in ("tokenizer.json", "onnx/model_quantized.onnx"):
         hf_hub_download(DEFAULT_ENCODER, file)
 
 

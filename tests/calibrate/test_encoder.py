@@ -144,8 +144,8 @@ def test_the_encoder_alone_needs_no_server_and_is_served_with_no_model(office, m
     assert (code, office.reads.exists(), "--no-model" in err) == (0, False, True)
     assert "the encoder, with no model" in out
     assert "confidential" not in office.out.read_text() + (office.folder / "profile.html").read_text()
-    embedded, embed = [], SentenceEncoder.embed
-    monkeypatch.setattr(SentenceEncoder, "embed", lambda self, states: embedded.extend(states) or embed(self, states))
+    embedded, split = [], SentenceEncoder.split
+    monkeypatch.setattr(SentenceEncoder, "split", lambda self, text: embedded.append(text) or split(self, text))
     questions = {"team": TEAM.model_dump(), "fraud": FRAUD.model_dump()}
     with running_shim(profile=office.out, no_model=True) as url, client(url) as shim:
 

@@ -131,7 +131,7 @@ class Listener(Progress):
 )
 def test_rows_that_are_not_english_get_the_multilingual_encoder(folder, monkeypatch, foreign, name, expected):
     folders = {DEFAULT_ENCODER: folder, MULTILINGUAL_ENCODER: write_encoder(folder.with_name("multilingual"))}
-    monkeypatch.setattr(encoder_choice, "load_encoder", lambda name: load_encoder(str(folders[name])))
+    monkeypatch.setattr(encoder_choice, "load_encoder", lambda name, *_: load_encoder(str(folders[name])))
     states = ["cards loans fraud"] * 8 + [foreign] * 2
     assert Path(choose_encoder(name, states, Listener()).pin.name).name == expected
 

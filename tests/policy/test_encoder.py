@@ -1,19 +1,16 @@
-import asyncio
-import threading
-
 import numpy as np
 import pytest
 
-from oneletter.errors import Overloaded, ProfileMismatch, SetupError
+from oneletter.errors import ProfileMismatch, SetupError
 from oneletter.policy.encoder import (
     DEFAULT_ENCODER,
     MAX_CHARACTERS,
-    BatchingEncoder,
     CachingEncoder,
     Windows,
     load_encoder,
     load_pinned_encoder,
 )
+from oneletter.policy.encoder_queue import BatchingEncoder
 from tests.support.tiny_encoder import TOPICS, about, write_encoder
 
 
@@ -84,37 +81,35 @@ def test_a_damaged_encoder_is_named(folder, file):
         load_encoder(str(folder))
 
 
-async def test_states_that_come_meanwhile_share_a_run_and_the_loop_goes_on(encoder, monkeypatch):
-    runs, started, go, embed = [], threading.Event(), threading.Event(), encoder.embed
+@pytest.mark.parametrize("threads", ["1", "3"])
+def test_a_quantised_graph_gives_a_text_the_same_vector_among_any_neighbours(tmp_path, monkeypatch, threads):
+    monkeypatch.setenv("OMP_NUM_THREADS", threads)
+    encoder = load_encoder(str(write_encoder(tmp_path / "tiny", quantized=True)))
+    check_contract(encoder)
+    texts = [about(TOPICS[n % 4], n, words=1 + n % 3 * 20) for n in range(60)]
+    check_independence(encoder, texts)
 
-    def held(texts):
-        runs.append(texts)
-        started.set()
-        assert go.wait(10)
-        return embed(texts)
-
-    monkeypatch.setattr(encoder, "embed", held)
-    embedder = BatchingEncoder(encoder, max_queue=3)
-    first = asyncio.create_task(embedder.submit("billing"))
-    await asyncio.to_thread(started.wait)
-    bulk = asyncio.create_task(embedder.submit("weather", "bulk"))
-    left, *rest = (asyncio.create_task(embedder.submit(topic)) for topic in TOPICS)
-    await asyncio.sleep(0)
-    with pytest.raises(Overloaded):
-        await embedder.submit("one too many")
-    left.cancel()
-    go.set()
-    assert np.concatenate(await asyncio.gather(first, *rest, bulk)) == pytest.approx(embed([*TOPICS, "weather"]))
-    assert runs == [["billing"], TOPICS[1:], ["weather"]]
+    # The graph itself is not independent.
+    monkeypatch.setattr(encoder._network, "takes_batches", True)
+    with pytest.raises(AssertionError):
+        check_independence(encoder, texts)
 
 
-async def test_a_failed_run_fails_its_callers_only(encoder, monkeypatch):
-    embedder = BatchingEncoder(encoder)
-    with monkeypatch.context() as patch:
-        patch.setattr(encoder, "_run", lambda windows: np.full((len(windows), encoder.width), np.nan))
-        with pytest.raises(SetupError, match="not finite"):
-            await embedder.submit("cards")
-    assert (await embedder.submit("cards")).any()
+def check_independence(encoder, texts):
+    alone = np.concatenate([encoder.embed([text]) for text in texts])
+    draw = np.random.default_rng(0)
+    for size in (2, 17, len(texts)):
+        rows = draw.choice(len(texts), size)
+        assert np.array_equal(encoder.embed([texts[row] for row in rows]), alone[rows])
+
+
+@pytest.mark.model
+def test_the_default_encoder_is_quantised_and_independent_of_neighbours(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    encoder = load_encoder(DEFAULT_ENCODER)
+    assert encoder.pin.runtime == "onnx-int8"
+    texts = [about(TOPICS[n % 4], n, words=n % 4) for n in range(30)]
+    check_independence(encoder, [*texts, "I lost my card. " * 60, "?!" * 20])
 
 
 @pytest.mark.model

@@ -15,13 +15,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import oneletter
+from oneletter.calibrate.encoder_choice import choose_encoder
 from oneletter.errors import ProfileMismatch, SetupError
-from oneletter.policy.encoder import load_encoder, load_pinned_encoder
+from oneletter.policy.encoder import DEFAULT_ENCODER, load_encoder, load_pinned_encoder
 from oneletter.policy.onnx_graph import external_files
 from oneletter.policy.profile import load_profile
+from oneletter.progress import SILENT
+from tests.support.commands import command
 from tests.support.fake_hub import fake_hub
 from tests.support.servers import free_port
-from tests.support.tiny_encoder import write_encoder
+from tests.support.tiny_encoder import TOPICS, about, write_encoder
 
 CASES = Path(__file__).parents[1] / "cases/encoders"
 NAME = "some/encoder"
@@ -184,6 +187,77 @@ def test_a_copy_of_the_snapshot_serves_offline_with_the_same_pin(hub, tmp_path):
     assert np.array_equal(load_pinned_encoder(fetched.pin, str(copy)).embed(TEXTS), fetched.embed(TEXTS))
     assert load_encoder(str(copy)).pin.fingerprint == fetched.pin.fingerprint
     assert hub.requests == []
+
+
+def publish_eight_bits(hub):
+    (hub.folder / "onnx").mkdir()
+    made = write_encoder(hub.folder.with_name("eight-bit"), quantized=True)
+    (made / "model.onnx").rename(hub.folder / "onnx/model_quantized.onnx")
+
+
+def cache_as_the_last_release_did():
+    for file in ("tokenizer.json", "model.onnx"):
+        huggingface_hub.hf_hub_download(DEFAULT_ENCODER, file)
+
+
+def test_only_the_default_prefers_its_eight_bit_graph_and_it_fetches_no_other(hub):
+    publish_eight_bits(hub)
+    pin = load_encoder(DEFAULT_ENCODER).pin
+    assert not any(path.endswith("/model.onnx") for path in hub.requests)
+    hub.requests.clear()
+    assert load_encoder(DEFAULT_ENCODER).pin == load_pinned_encoder(pin).pin == pin
+    assert hub.requests == []
+    others = [load_encoder(name).pin for name in (NAME, str(hub.folder))]
+    assert [pin.runtime, *(other.runtime for other in others)] == ["onnx-int8", "onnx", "onnx"]
+    assert pin.fingerprint != others[0].fingerprint
+
+
+@pytest.mark.parametrize("runtime", ["onnx", "onnx-int8"])
+def test_a_pin_gets_its_own_graph_from_the_hub_or_a_folder(hub, runtime):
+    publish_eight_bits(hub)
+    made = load_encoder(DEFAULT_ENCODER, runtime)
+    shutil.rmtree(constants.HF_HUB_CACHE)
+    load_encoder(DEFAULT_ENCODER, "onnx" if runtime == "onnx-int8" else "onnx-int8")
+    for place in (None, str(hub.folder)):
+        assert np.array_equal(load_pinned_encoder(made.pin, place).embed(TEXTS), made.embed(TEXTS))
+
+
+def test_a_copy_of_the_eight_bit_snapshot_calibrates_and_a_float_copy_names_what_it_lacks(hub, tmp_path):
+    publish_eight_bits(hub)
+    pin = load_encoder(DEFAULT_ENCODER).pin
+    (cached,) = Path(constants.HF_HUB_CACHE).glob("*/snapshots/*")
+    assert load_encoder(str(shutil.copytree(cached, tmp_path / "copy"))).pin.fingerprint == pin.fingerprint
+    with pytest.raises(SetupError, match=r"it has no onnx/model_quantized\.onnx"):
+        load_pinned_encoder(pin, str(write_encoder(tmp_path / "float")))
+
+
+def test_a_cache_with_only_the_float_graph_does_offline_and_gains_the_other_online(hub, monkeypatch):
+    publish_eight_bits(hub)
+    cache_as_the_last_release_did()
+    with monkeypatch.context() as patch:
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert choose_encoder(None, TOPICS, SILENT).pin.runtime == "onnx"
+    hub.requests.clear()
+    assert choose_encoder(None, TOPICS, SILENT).pin.runtime == "onnx-int8"
+    assert {path.split("/")[4] for path in hub.requests} == {hub.commit}
+
+
+def test_a_profile_keeps_its_graph_and_its_questions_when_it_gains_one(hub, tmp_path):
+    rows = [f"{about(TOPICS[n % 2], n)},{n % 2 == 0},{n % 2 == 1}" for n in range(200)]
+    (tmp_path / "rows.csv").write_text("\n".join(["text,billing,cards", *rows]))
+
+    def calibrate(name, out):
+        (tmp_path / "questions.json").write_text(json.dumps({name: {"type": "noul", "instructions": f"{name}?"}}))
+        table = [tmp_path / "rows.csv", "--column", "text", "--questions", tmp_path / "questions.json"]
+        assert command("calibrate", *table, "--steps", "encoder", "--max-error", "20%", "--out", tmp_path / out) == 0
+        return load_profile(tmp_path / out)
+
+    before = calibrate("billing", "kept.json")
+    publish_eight_bits(hub)
+    shutil.rmtree(constants.HF_HUB_CACHE)
+    after = calibrate("cards", "kept.json")
+    assert (after.encoder, len(after.questions)) == (before.encoder, 2)
+    assert calibrate("cards", "new.json").encoder.runtime == "onnx-int8"
 
 
 @pytest.mark.parametrize(

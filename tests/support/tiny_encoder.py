@@ -46,11 +46,11 @@ def _tokenizer(vocabulary, window):
     }
 
 
-def _gather(folder, table, *, weights=None, constant=False, index="input_ids", pooled=False):
+def _gather(folder, table, *, weights=None, constant=False, index="input_ids", pooled=False, quantized=False):
     """A model that looks `index` up in a table, in Protocol Buffers. The numbers are those of the fields in onnx.proto.
 
     The table is in the file `weights` if one is named, and in a Constant node if `constant`. With `pooled`, the
-    model takes the mean itself.
+    model takes the mean itself. With `quantized`, it rounds to eight bits on one scale for the whole batch.
     """
     float32, int64, tensor_attribute, int_attribute, ints_attribute = 1, 7, 4, 2, 7
     data = [(9, table.astype("<f4").tobytes())]
@@ -63,7 +63,14 @@ def _gather(folder, table, *, weights=None, constant=False, index="input_ids", p
     if constant:
         attribute = _message((1, b"value"), (5, tensor), (20, tensor_attribute))
         parts = [(1, _message((2, b"table"), (4, b"Constant"), (5, attribute)))]
-    parts.append((1, _message((1, b"table"), (1, index.encode()), (2, b"last_hidden_state"), (4, b"Gather"))))
+    gathered = b"exact" if quantized else b"last_hidden_state"
+    parts.append((1, _message((1, b"table"), (1, index.encode()), (2, gathered), (4, b"Gather"))))
+    if quantized:
+        between = (b"integers", b"scale", b"zero")
+        parts.append((1, _message((1, gathered), *((2, name) for name in between), (4, b"DynamicQuantizeLinear"))))
+        parts.append(
+            (1, _message(*((1, name) for name in between), (2, b"last_hidden_state"), (4, b"DequantizeLinear")))
+        )
 
     def value(name, kind):
         return _message((1, name), (2, _message((1, _message((1, kind))))))

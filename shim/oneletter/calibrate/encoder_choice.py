@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from oneletter.errors import Message, SetupError, printable
 from oneletter.markup import strip_markup
-from oneletter.policy.encoder import DEFAULT_ENCODER, MAX_CHARACTERS, Encoder, load_encoder, plain_text
+from oneletter.policy.encoder import DEFAULT_ENCODER, MAX_CHARACTERS, Encoder, EncoderPin, load_encoder, plain_text
 from oneletter.policy.familiarity import is_unreadable
 from oneletter.policy.vocabulary import Vocabulary
 from oneletter.progress import Progress
@@ -23,9 +23,18 @@ _FEWEST_WORDS = 3
 _SHORTEST_WORD = 3
 
 
-def choose_encoder(name: str | None, states: Sequence[Text], progress: Progress) -> Encoder:
-    """Load the encoder that is named. Otherwise load the default, or a multilingual one if the rows need it."""
-    encoder = load_encoder(name or DEFAULT_ENCODER)
+def choose_encoder(
+    name: str | None, states: Sequence[Text], progress: Progress, earlier: EncoderPin | None = None
+) -> Encoder:
+    """Load the encoder that is named. Otherwise load the default, or a multilingual one if the rows need it.
+
+    The default has two graphs. A profile whose pin is `earlier` keeps its own, which its other questions need.
+    """
+    first_choice = name or DEFAULT_ENCODER
+    runtime = None
+    if earlier and earlier.name == first_choice == DEFAULT_ENCODER:
+        runtime = earlier.runtime
+    encoder = load_encoder(first_choice, runtime)
     if name is None and _foreign_share(states, encoder.vocabulary) >= _FOREIGN_SHARE:
         try:
             encoder = load_encoder(MULTILINGUAL_ENCODER)

@@ -86,7 +86,7 @@ class Calibration:
         The tries are counted in `folder`, or else beside the reads.
         With the encoder as the only step, `decider` is never called and there is no reads file.
         """
-        encoder = await self._load_encoder(progress)
+        encoder = await self._load_encoder(progress, earlier)
         options = self._options
         collector = ReadCollector(
             self._questions, self._datasets, reads, self._steps, options.model, options.concurrency
@@ -106,13 +106,14 @@ class Calibration:
         log = TryLog(folder or reads.parent)
         return await asyncio.to_thread(self._fit, log, collector, embeddings, pin, earlier, progress)
 
-    async def _load_encoder(self, progress: Progress) -> Encoder | None:
+    async def _load_encoder(self, progress: Progress, earlier: Profile | None) -> Encoder | None:
         """If the default encoder cannot be had, the model's steps go on without it."""
         if "encoder" not in self._steps.steps:
             return None
         states = {example.key: example.state for dataset in self._datasets.values() for example in dataset.examples}
+        pin = earlier.encoder if earlier else None
         try:
-            return await asyncio.to_thread(choose_encoder, self._steps.encoder, list(states.values()), progress)
+            return await asyncio.to_thread(choose_encoder, self._steps.encoder, list(states.values()), progress, pin)
         except SetupError as error:
             if not self._steps.needs_model or self._steps.encoder:
                 raise

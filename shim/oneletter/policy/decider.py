@@ -11,7 +11,8 @@ from oneletter.decide.protocol import Decider
 from oneletter.engines.identity import ModelIdentity
 from oneletter.errors import InvalidRequest, ProfileMismatch, printable
 from oneletter.policy.drift import DriftMonitor
-from oneletter.policy.encoder import BatchingEncoder, load_pinned_encoder
+from oneletter.policy.encoder import load_pinned_encoder
+from oneletter.policy.encoder_queue import BatchingEncoder
 from oneletter.policy.gate import gate, gate_by_thresholds, is_covered
 from oneletter.policy.profile import Profile, QuestionPolicy, question_digest
 from oneletter.policy.profile_set import Binding, ProfileSet

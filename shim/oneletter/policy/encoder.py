@@ -6,24 +6,24 @@
 import asyncio
 import json
 import math
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field, SerializerFunctionWrapHandler, model_serializer
 
-from oneletter.errors import Message, OneletterError, Overloaded, ProfileMismatch, SetupError, printable
+from oneletter.errors import Message, OneletterError, ProfileMismatch, SetupError, printable
 from oneletter.files import digest, file_hash
 from oneletter.policy.encoder_config import EncoderConfig, Pooling, read_config, tokenizer_window
 from oneletter.policy.encoder_files import EncoderFiles, Runtime, Unusable, locate
 from oneletter.policy.encoder_onnx import OnnxNetwork
 from oneletter.policy.vocabulary import Vocabulary
 from oneletter.progress import Progress
-from oneletter.schemas.request import Priority, Text
+from oneletter.schemas.request import Text
 
 Vectors = NDArray[np.float32]
 
@@ -31,8 +31,6 @@ DEFAULT_ENCODER = "Xenova/all-MiniLM-L6-v2"
 MAX_CHARACTERS = 32_000
 """A longer state is not embedded: it would hold up every other for seconds, and its mean would say little."""
 _TOKENS_AT_ONCE = 256  # larger runs are no quicker on a CPU, and need more memory
-_CHARACTERS_AT_ONCE = 4000  # about a quarter of a second's work, which is what an urgent state may wait
-_STATES_AT_ONCE = 64
 _STATES_IN_A_JOB = 256
 _DEFAULT_CONFIG = EncoderConfig()
 _UNPINNED_WEIGHTS = "the profile does not pin its encoder's external weights; calibrate again"
@@ -55,6 +53,10 @@ class Network(Protocol):
     """What runs an encoder's weights."""
 
     pools: bool
+    takes_batches: bool
+    """False if a window's vector would depend on the others in its batch. Each window then has a run of its own."""
+    parallel_runs: int
+    """How many runs at once it takes to keep the CPUs busy."""
 
     def run(self, windows: list[list[int]]) -> Vectors:
         """Return a vector for each token, or for each window if the network pools. The windows are of one length."""
@@ -91,9 +93,9 @@ class EncoderPin(BaseModel, frozen=True, extra="forbid"):
         return {name: value for name, value in serialize(self).items() if name not in unused}
 
 
-def load_encoder(name: str) -> Encoder:
+def load_encoder(name: str, runtime: Runtime | None = None) -> "SentenceEncoder":
     """Load an encoder to be run as its own files say, and pin it. This may download it."""
-    files = locate(name)
+    files = locate(name, runtime=runtime)
     with _starting(files.name):
         network = _open_network(files)
         usual_window = tokenizer_window(json.loads(files.tokenizer.read_bytes()))
@@ -101,7 +103,7 @@ def load_encoder(name: str) -> Encoder:
         return SentenceEncoder(network, files.tokenizer, _pin(files, config))
 
 
-def load_pinned_encoder(pin: EncoderPin, elsewhere: str | None = None) -> Encoder:
+def load_pinned_encoder(pin: EncoderPin, elsewhere: str | None = None) -> "SentenceEncoder":
     """Load the very encoder that a profile was made with, from where it was then or from `elsewhere`.
 
     It is run as the pin says, whatever configuration files lie beside it now.
@@ -166,78 +168,6 @@ class CachingEncoder:
         return np.array([self._vectors[text] for text in texts], dtype=np.float32).reshape(len(texts), self.width)
 
 
-class _Waiting(NamedTuple):
-    text: str
-    result: asyncio.Future[Vectors]
-
-
-class BatchingEncoder:
-    """An `Encoder` for a server. States that arrive during one run of the inner encoder share the next."""
-
-    def __init__(self, encoder: Encoder, max_queue: int = 4096) -> None:
-        self.pin = encoder.pin
-        self.width = encoder.width
-        self.vocabulary = encoder.vocabulary
-        self.uncertified = encoder.uncertified
-        self._encoder = encoder
-        self._max_queue = max_queue
-        self._queues: dict[Priority, deque[_Waiting]] = {"normal": deque(), "bulk": deque()}
-        self._worker: asyncio.Task[None] | None = None
-
-    def embed(self, states: Sequence[Text]) -> Vectors:
-        return self._encoder.embed(states)
-
-    async def submit(self, state: Text, priority: Priority = "normal") -> Vectors:
-        """Queue one state, and return its vector as a matrix of one row. The event loop goes on meanwhile."""
-        text = plain_text(state)
-        if len(text) > MAX_CHARACTERS:
-            return np.zeros((1, self.width), dtype=np.float32)
-        queue = self._queues[priority]
-        if len(queue) > self._max_queue:
-            raise Overloaded("too many states are waiting for the encoder", "send fewer at once", retry_after="1")
-        result: asyncio.Future[Vectors] = asyncio.get_running_loop().create_future()
-        queue.append(_Waiting(text, result))
-        if self._worker is None or self._worker.done():
-            self._worker = asyncio.create_task(self._work())
-        return await result
-
-    async def aclose(self) -> None:
-        """Wait for the worker, which ends by itself once the queues are empty."""
-        if self._worker:
-            await self._worker
-
-    async def _work(self) -> None:
-        while True:
-            batch = self._take_batch("normal") or self._take_batch("bulk")
-            if not batch:
-                return
-            await self._run(batch)
-
-    def _take_batch(self, priority: Priority) -> list[_Waiting]:
-        queue = self._queues[priority]
-        batch: list[_Waiting] = []
-        room = _CHARACTERS_AT_ONCE
-        while queue and room > 0 and len(batch) < _STATES_AT_ONCE:
-            waiting = queue.popleft()
-            if waiting.result.done():  # its caller has left
-                continue
-            batch.append(waiting)
-            room -= len(waiting.text)
-        return batch
-
-    async def _run(self, batch: list[_Waiting]) -> None:
-        try:
-            vectors = await asyncio.to_thread(self.embed, [waiting.text for waiting in batch])
-        except Exception as error:
-            for waiting in batch:
-                if not waiting.result.done():
-                    waiting.result.set_exception(error)
-            return
-        for row, waiting in enumerate(batch):
-            if not waiting.result.done():
-                waiting.result.set_result(vectors[row : row + 1])
-
-
 class SentenceEncoder:
     """An `Encoder` that runs a network. A long text is split into windows, whose vectors are added."""
 
@@ -251,17 +181,36 @@ class SentenceEncoder:
         self.width: int = self._run(self._windows.of("a")).shape[1]
 
     def embed(self, states: Sequence[Text]) -> Vectors:
-        windows = []
-        for row, state in enumerate(states):
-            text = plain_text(state)
-            if len(text) <= MAX_CHARACTERS:
-                windows += [(row, ids) for ids in self._windows.of(text) if ids]
+        split = [self.split(plain_text(state)) for state in states]
+        rows = [row for row, windows in enumerate(split) for _ in windows]
         sums = np.zeros((len(states), self.width), dtype=np.float32)
-        for group in _batches_of_equal_length(windows):
-            np.add.at(sums, [row for row, _ in group], self._run([ids for _, ids in group]))
-        if not np.isfinite(sums).all():
-            raise SetupError(f"the encoder {printable(self.pin.name)} gave a number that is not finite")
+        np.add.at(sums, rows, self.embed_windows([window for windows in split for window in windows]))
         return unit(sums)
+
+    def split(self, text: str) -> list[list[int]]:
+        """Return a text's windows of token ids. One past `MAX_CHARACTERS` has none."""
+        if len(text) > MAX_CHARACTERS:
+            return []
+        return [window for window in self._windows.of(text) if window]
+
+    def embed_windows(self, windows: list[list[int]]) -> Vectors:
+        """Return a row for each window. A text's vector is the sum of its windows' rows, scaled to length 1."""
+        vectors = np.zeros((len(windows), self.width), dtype=np.float32)
+
+        def run(batch: list[int]) -> None:
+            vectors[batch] = self._run([windows[index] for index in batch])
+
+        batches = _batches_of_equal_length(windows, _TOKENS_AT_ONCE if self._network.takes_batches else 0)
+        threads = min(self._network.parallel_runs, len(batches))
+        if threads > 1:
+            with ThreadPoolExecutor(threads, "encoder") as pool:
+                list(pool.map(run, batches))
+        else:
+            for batch in batches:
+                run(batch)
+        if not np.isfinite(vectors).all():
+            raise SetupError(f"the encoder {printable(self.pin.name)} gave a number that is not finite")
+        return vectors
 
     def _run(self, windows: list[list[int]]) -> Vectors:
         found = self._network.run(windows)
@@ -334,18 +283,20 @@ def _pool(tokens: Vectors, mode: Pooling, unpooled: int) -> Vectors:
     return np.asarray(ways[mode](), dtype=np.float32)
 
 
-def _batches_of_equal_length(windows: list[tuple[int, list[int]]]) -> Iterator[list[tuple[int, list[int]]]]:
-    """Batch the windows by length. With no padding, no work is wasted and no text depends on its neighbours."""
-    by_length: dict[int, list[tuple[int, list[int]]]] = {}
-    for window in windows:
-        by_length.setdefault(len(window[1]), []).append(window)
-    for length, group in by_length.items():
-        size = max(1, _TOKENS_AT_ONCE // length)
-        yield from (group[start : start + size] for start in range(0, len(group), size))
+def _batches_of_equal_length(windows: list[list[int]], most_tokens: int) -> list[list[int]]:
+    """Batch the windows' indices by length, with at least one in a batch. No window is ever padded."""
+    by_length: dict[int, list[int]] = {}
+    for index, window in enumerate(windows):
+        by_length.setdefault(len(window), []).append(index)
+    batches = []
+    for length, indices in by_length.items():
+        size = max(1, most_tokens // length)
+        batches += [indices[start : start + size] for start in range(0, len(indices), size)]
+    return batches
 
 
 def _open_network(files: EncoderFiles) -> Network:
-    if files.runtime == "onnx":
+    if files.runtime != "torch":
         return OnnxNetwork(files)
     from oneletter.policy.encoder_torch import TorchNetwork
 

@@ -11,12 +11,18 @@ from oneletter.files import expanded, read_document
 from oneletter.policy.encoder_config import config_files, dense_folders, has_modules
 from oneletter.policy.onnx_graph import POOLED_OUTPUT, external_files, output_names
 
-Runtime = Literal["onnx", "torch"]
+Runtime = Literal["onnx", "onnx-int8", "torch"]
 
 INSTALL_TORCH = "install the `local` extra, which runs safetensors (in a clone: pip install '.[local]')"
 
 _TOKENIZER = "tokenizer.json"
-_NETWORKS = ("onnx/model.onnx", "model.onnx")
+_USUAL_GRAPHS: dict[str, Runtime] = {"onnx/model.onnx": "onnx", "model.onnx": "onnx"}
+_EIGHT_BIT_GRAPHS: dict[str, Runtime] = {"onnx/model_quantized.onnx": "onnx-int8"}
+_PREFERS_EIGHT_BITS = ("Xenova/all-MiniLM-L6-v2",)
+"""Repositories whose eight-bit graph was measured to be as accurate. Its weights must also lie within ±64.
+
+With larger ones, onnxruntime's sums overflow on an x86 CPU without VNNI, and the vectors depend on the machine.
+"""
 _MODEL_CONFIG = "config.json"
 _SAFETENSORS = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
@@ -46,7 +52,7 @@ class Unavailable(SetupError):
     """The encoder's files cannot be had."""
 
     def __init__(self, name: str, cause: str, fix: str) -> None:
-        fix = Message("{fix}, or give {encoder} a folder with tokenizer.json and model.onnx", fix=fix)
+        fix = Message("{fix}, or give {encoder} a folder with a copy of its files", fix=fix)
         super().__init__(f"cannot get the encoder {printable(name)}: {cause}", fix)
 
 
@@ -82,10 +88,10 @@ def from_hub(name: str, revision: str | None, runtime: Runtime | None) -> Encode
     if cached is None:
         snapshot = _download(name, revision, runtime)
         return _in_folder(name, snapshot.name, snapshot, runtime)
-    if runtime is None and cached.runtime == "torch":
-        # sentence-transformers caches only the safetensors of a repository that has ONNX too.
+    if runtime is None and cached.runtime != next(iter(_graphs(name, runtime).values())):
+        # Whatever filled the cache took other files: sentence-transformers, for one, takes only the safetensors.
         with suppress(Unavailable):  # with no network, they will do
-            _download_onnx(name, cached.folder)
+            _download_onnx(name, cached.folder, runtime)
             return _in_folder(name, cached.revision, cached.folder, runtime)
     return cached
 
@@ -93,6 +99,14 @@ def from_hub(name: str, revision: str | None, runtime: Runtime | None) -> Encode
 def has_torch() -> bool:
     """Whether this installation can run safetensors."""
     return all(find_spec(package) for package in ("torch", "transformers"))
+
+
+def _graphs(name: str, runtime: Runtime | None) -> dict[str, Runtime]:
+    """The ONNX files that would do, the preferred first, each with its runtime."""
+    graphs = _USUAL_GRAPHS | _EIGHT_BIT_GRAPHS
+    if name in _PREFERS_EIGHT_BITS:
+        graphs = _EIGHT_BIT_GRAPHS | _USUAL_GRAPHS
+    return {file: kind for file, kind in graphs.items() if runtime in (None, kind)}
 
 
 def _in_cache(name: str, revision: str | None, runtime: Runtime | None) -> EncoderFiles | None:
@@ -118,18 +132,18 @@ def _in_cache(name: str, revision: str | None, runtime: Runtime | None) -> Encod
 def _in_folder(name: str, revision: str | None, folder: Path, runtime: Runtime | None) -> EncoderFiles:
     if not (folder / _TOKENIZER).is_file():
         raise Incomplete(name, f"it has no {_TOKENIZER}", "choose an encoder that has one")
-    graph = next((folder / file for file in _NETWORKS if (folder / file).is_file()), None)
-    no_graph = f"it has no {' or '.join(_NETWORKS)}"
+    graphs = _graphs(name, runtime)
+    graph = next((file for file in graphs if (folder / file).is_file()), None)
     if runtime == "torch":
         files = _as_safetensors(name, revision, folder, "the profile was made with its safetensors")
-    elif graph is None and runtime == "onnx":
-        raise Incomplete(name, no_graph, "choose an ONNX export of it")
+    elif graph is None and runtime:
+        raise Incomplete(name, f"it has no {' or '.join(graphs)}", "put the file that the profile was made with there")
     elif graph is None:
-        files = _as_safetensors(name, revision, folder, no_graph)
-    elif runtime is None and _leaves_out_dense(name, folder, graph):
+        files = _as_safetensors(name, revision, folder, f"it has no {' or '.join(_USUAL_GRAPHS)}")
+    elif runtime is None and _leaves_out_dense(name, folder, folder / graph):
         files = _as_safetensors(name, revision, folder, "its ONNX graph leaves out its Dense module")
     else:
-        files = EncoderFiles(name, revision, folder, graph, _weights(name, graph))
+        files = EncoderFiles(name, revision, folder, folder / graph, _weights(name, folder / graph), graphs[graph])
     for location, path in files.weights.items():
         if not path.is_file():
             raise Incomplete(name, f"its weights, {printable(location)}, are missing", "put them in its folder")
@@ -194,20 +208,19 @@ def _download(name: str, revision: str | None, runtime: Runtime | None) -> Path:
     snapshot = tokenizer.parent
     for file in config_files(snapshot):
         _fetch(name, file, snapshot.name)
-    if runtime != "torch":
-        graph = _download_onnx(name, snapshot)
-        if graph and not _leaves_out_dense(name, snapshot, graph):
-            return snapshot
-    if runtime != "onnx" and has_torch():
+    graph = _download_onnx(name, snapshot, runtime)
+    if graph and not _leaves_out_dense(name, snapshot, graph):
+        return snapshot
+    if runtime in (None, "torch") and has_torch():
         _download_safetensors(name, snapshot)
     return snapshot
 
 
-def _download_onnx(name: str, snapshot: Path) -> Path | None:
+def _download_onnx(name: str, snapshot: Path, runtime: Runtime | None) -> Path | None:
     """Return the graph, or None if the repository has none. The cache remembers the files that it lacks."""
     from huggingface_hub import _CACHED_NO_EXIST, try_to_load_from_cache
 
-    for file in _NETWORKS:
+    for file in _graphs(name, runtime):
         if try_to_load_from_cache(name, file, revision=snapshot.name) is _CACHED_NO_EXIST:
             continue
         network = _fetch(name, file, snapshot.name)

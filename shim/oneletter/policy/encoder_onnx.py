@@ -7,24 +7,29 @@ from numpy.typing import NDArray
 
 from oneletter import runtime
 from oneletter.policy.encoder_files import EncoderFiles
-from oneletter.policy.onnx_graph import POOLED_OUTPUT
+from oneletter.policy.onnx_graph import POOLED_OUTPUT, quantizes_dynamically
 
 _MOST_THREADS = 4
 
 
 class OnnxNetwork:
-    """An ONNX graph, ready to run."""
+    """An ONNX graph, ready to run.
+
+    A dynamically quantised graph takes each activation's scale from the whole batch, so a window's vector would
+    depend on its neighbours. It gets one window a run, and each thread makes runs of its own. In any other graph,
+    the threads share one run.
+    """
 
     def __init__(self, files: EncoderFiles) -> None:
         runtime.switch_off_telemetry()  # again, as a program may have changed its environment since it imported us
         import onnxruntime
 
+        self.takes_batches = not quantizes_dynamically(files.network)
         options = onnxruntime.SessionOptions()
-        threads = os.environ.get("OMP_NUM_THREADS", "")
-        if threads.isdecimal():
-            options.intra_op_num_threads = int(threads)
+        if self.takes_batches:
+            self.parallel_runs, options.intra_op_num_threads = 1, _thread_count()
         else:
-            options.intra_op_num_threads = min(runtime.usable_cpus(), _MOST_THREADS)
+            self.parallel_runs, options.intra_op_num_threads = _thread_count(), 1
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # the event loop needs a core too
         options.log_severity_level = 4
         # The Hub's cache is made of links, and onnxruntime refuses weights whose link leads out of the graph's folder.
@@ -55,3 +60,10 @@ class OnnxNetwork:
 
     def project(self, pooled: NDArray[np.float32]) -> NDArray[np.float32]:
         return pooled
+
+
+def _thread_count() -> int:
+    given = os.environ.get("OMP_NUM_THREADS", "")
+    if given.isdecimal() and int(given) > 0:
+        return int(given)
+    return min(runtime.usable_cpus(), _MOST_THREADS)

@@ -8,7 +8,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from oneletter.policy.cascade import EncoderPrediction, EncoderStage, Stage
-from oneletter.policy.encoder import BatchingEncoder, Vectors, plain_text
+from oneletter.policy.encoder import Vectors, plain_text
+from oneletter.policy.encoder_queue import BatchingEncoder
 from oneletter.policy.estimators import Floats
 from oneletter.policy.familiarity import Contents
 from oneletter.policy.profile import QuestionPolicy

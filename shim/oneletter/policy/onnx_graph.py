@@ -7,7 +7,7 @@ POOLED_OUTPUT = "sentence_embedding"
 """The output of a graph that holds a whole sentence encoder, with its pooling and any Dense module."""
 
 # An ONNX file is a Protocol Buffers message. The field numbers here are those of onnx.proto.
-# For each kind of message, the fields that can lead to a tensor.
+# For each kind of message, the fields that can lead to a node or a tensor.
 _CHILDREN = {
     "model": {7: "graph", 25: "function"},
     "function": {7: "node", 11: "attribute"},
@@ -17,9 +17,13 @@ _CHILDREN = {
     "sparse tensor": {1: "tensor", 2: "tensor"},
 }
 _GRAPH, _OUTPUT, _NAME = 7, 12, 1
+_OP_TYPE = 4
 _EXTERNAL_DATA, _DATA_LOCATION = 13, 14
 _KEY, _VALUE = 1, 2
 _EXTERNAL = 1
+
+# The operators that scale their input by its own range: the standard one, and onnxruntime's fusions of it.
+_DYNAMIC_QUANTIZERS = {b"DynamicQuantizeLinear", b"DynamicQuantizeMatMul", b"DynamicQuantizeLSTM"}
 
 _VARINT, _LENGTH_PREFIXED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
@@ -36,17 +40,26 @@ def output_names(graph: Path) -> list[str]:
 
 def external_files(graph: Path) -> list[str]:
     """Return the names of the files that hold weights. They are relative to the graph's folder."""
-    names: set[str] = set()
+    return sorted({name for tensor in _messages(graph, "tensor") for name in _locations(tensor)})
+
+
+def quantizes_dynamically(graph: Path) -> bool:
+    """Whether the graph turns activations into integers, with a scale that it finds anew in each run."""
+    operators = {bytes(name) for node in _messages(graph, "node") for name in _children(node, _OP_TYPE)}
+    return bool(operators & _DYNAMIC_QUANTIZERS)
+
+
+def _messages(graph: Path, wanted: str) -> Iterator[memoryview]:
+    """Yield every message of one kind, at any depth."""
     waiting = [("model", memoryview(graph.read_bytes()))]
     while waiting:
         kind, message = waiting.pop()
-        if kind == "tensor":
-            names.update(_locations(message))
-            continue
+        if kind == wanted:
+            yield message
+        children = _CHILDREN.get(kind, {})
         for number, value in _fields(message):
-            if number in _CHILDREN[kind] and isinstance(value, memoryview):
-                waiting.append((_CHILDREN[kind][number], value))
-    return sorted(names)
+            if number in children and isinstance(value, memoryview):
+                waiting.append((children[number], value))
 
 
 def _locations(tensor: memoryview) -> Iterator[str]:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from oneletter.policy.cascade import ReadStage
-from oneletter.policy.encoder import BatchingEncoder
+from oneletter.policy.encoder_queue import BatchingEncoder
 from oneletter.policy.encoding import Encoding, encode
 from oneletter.policy.profile import Profile, QuestionPolicy, question_digest
 from oneletter.policy.profile_set import Binding

@@ -126,7 +126,7 @@ def check_encoders(plan: Plan, *, in_image: bool = False) -> Iterator[Finding]:
         return
     use_onnx = "calibrate again, and give --encoder an ONNX export of it"
     for pin in pins:
-        if pin.runtime == "onnx":
+        if pin.runtime != "torch":
             yield Finding("encoder", "ok", "a profile's encoder runs from ONNX")
             continue
         detail = "a profile's encoder runs from safetensors, which needs torch"
