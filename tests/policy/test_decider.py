@@ -105,8 +105,9 @@ async def test_a_question_is_known_by_content_and_a_changed_one_is_served_as_usu
     assert answers.pop("renamed").x_certified
     assert answers["team"].x_uncertified.endswith("is worded differently")
     assert answers["team"].x_gate_reason == "departure"
-    answers["team"] = answers["team"].model_copy(update={"x_uncertified": None, "x_gate_reason": None})
-    assert answers == {name: usual[name].model_copy(update={"x_certified": False}) for name in answers}
+    answers["team"] = answers["team"].model_copy(update={"x_uncertified": None, "x_gate_reason": "not_calibrated"})
+    no_gate = {"x_certified": False, "x_gate_reason": "not_calibrated"}
+    assert answers == {name: usual[name].model_copy(update=no_gate) for name in answers}
 
 
 @pytest.mark.parametrize(
@@ -130,6 +131,8 @@ async def test_what_leaves_the_policy_is_not_certified(fields, certified):
     assert clerk.requests[0].x_options.priority == request.x_options.priority
     if not certified:
         assert (clerk.requests, answer.x_gate, answer.x_bound) == ([request], None, None)
+    if certified is False:
+        assert answer.x_gate_reason == ("images" if request.has_images else "other_steps")
 
 
 async def test_forbidding_a_step_of_the_policy_is_obeyed():
@@ -212,6 +215,7 @@ async def test_a_joint_model_is_certified_only_for_the_same_questions(questions,
     joint = profile(policy(TEAM, stages), policy(URGENT, stages), joint=True)
     reply = await PolicyDecider(clerk, [joint]).decide(ask(questions=questions))
     assert {answer.x_certified for answer in reply.answers.values()} == {certified}
+    assert (reply.answers["a"].x_gate_reason == "other_questions") == (not certified)
     assert {name: a.type for name, a in reply.answers.items()} == {name: q.type for name, q in questions.items()}
     sent = [TEAM, URGENT] if certified else list(questions.values())
     assert [list(request.questions.values()) for request in clerk.requests] == [sent]

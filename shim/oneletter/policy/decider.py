@@ -14,6 +14,7 @@ from oneletter.policy.drift import DriftMonitor
 from oneletter.policy.encoder import load_pinned_encoder
 from oneletter.policy.encoder_queue import BatchingEncoder
 from oneletter.policy.gate import gate, gate_by_thresholds, is_covered
+from oneletter.policy.inspection import inspect_with_profiles, with_encoder_reads
 from oneletter.policy.profile import Profile, QuestionPolicy, question_digest
 from oneletter.policy.profile_set import Binding, ProfileSet
 from oneletter.policy.question_run import Outcome
@@ -81,6 +82,8 @@ class PolicyDecider:
         answers = {}
         for name, outcome in (await run.run()).items():
             answers[name] = self._gate(outcome, request, served.monitor, thresholds)
+        if request.x_options.trace:
+            answers = await with_encoder_reads(answers, request, binding, start.followed, served.encoders)
         return run.reply(answers)
 
     async def prepare(self, requests: Sequence[Request]) -> Sequence[Request]:
@@ -98,7 +101,9 @@ class PolicyDecider:
     async def inspect(self, request: Request) -> Inspection:
         served = self._served
         binding = served.binding or await served.bind(request.model)
-        return await served.model.inspect(binding.with_default_wording(request))
+        if not _follows_profiles(request, binding):
+            return await served.model.inspect(binding.with_default_wording(request))
+        return await inspect_with_profiles(request, binding, served.model, served.encoders)
 
     async def describe(self, model: str | None = None) -> ModelStatus:
         served = self._served
@@ -243,7 +248,7 @@ class NoModel:
         _refuse(("x_options",), "cannot take steps that need one")
 
     async def inspect(self, request: Request) -> NoReturn:
-        _refuse(("model",), "builds no prompt to inspect", "not_inspectable")
+        await self.decide(request)
 
     async def describe(self, model: str | None = None) -> ModelStatus:
         return ModelStatus(
@@ -258,5 +263,5 @@ class NoModel:
         """There is nothing to close."""
 
 
-def _refuse(loc: tuple[str, ...], reason: str, kind: str = "needs_model") -> NoReturn:
-    raise InvalidRequest.at(loc, f"This server runs no language model, and {reason}", kind)
+def _refuse(loc: tuple[str, ...], reason: str) -> NoReturn:
+    raise InvalidRequest.at(loc, f"This server runs no language model, and {reason}", "needs_model")

@@ -13,7 +13,7 @@ from oneletter.policy.estimators import Floats
 from oneletter.policy.gate import Evidence, earns_act
 from oneletter.policy.profile import QuestionPolicy
 from oneletter.prompts.answers import build_answer, top_outcome
-from oneletter.schemas.reply import Answer, Extras, Step
+from oneletter.schemas.reply import Answer, Extras, Step, TracedRead
 from oneletter.schemas.request import Question
 
 _NO_EXTRAS = Extras()
@@ -44,6 +44,7 @@ class QuestionRun:
         self._extras = _NO_EXTRAS
         self._truncated = False
         self._halted: str | None = None
+        self._trace: list[TracedRead] | None = None
 
     @property
     def was_read(self) -> bool:
@@ -58,14 +59,15 @@ class QuestionRun:
 
     def take_encoding(self, encoding: Encoding) -> None:
         if not self.policy.reads and encoding.is_too_long:
-            message = f"The encoder takes {MAX_CHARACTERS:,} characters, with no model behind it; shorten the input"
-            raise InvalidRequest.at(("state",), f"{ContextOverflow.kind}: {message}", ContextOverflow.kind)
+            raise too_long_for_encoder()
         self._encoding = encoding
         stage = self.policy.stages[0]
         self._advance(stage, encoding.prediction().probabilities, _NO_EXTRAS, unfamiliar=encoding.is_unfamiliar)
 
     def take_read(self, stage: ReadStage, read: Answer) -> None:
         self._last_read = read
+        if read.x_trace:
+            self._trace = (self._trace or []) + read.x_trace
         if stage.probe and _wide_logprobs(stage, read) is None:
             self.halt("the model gave no wide read, which this profile was calibrated with")
         if read.x_omitted_tokens:
@@ -96,7 +98,9 @@ class QuestionRun:
             x_reason="deadline" if evidence.late else None,
             x_unfamiliar=text_is_unfamiliar or None,
         )
-        extras = self._extras.model_copy(update=notes.model_dump(exclude_none=True) | {"x_wide": None})
+        extras = self._extras.model_copy(
+            update=notes.model_dump(exclude_none=True) | {"x_wide": None, "x_trace": self._trace}
+        )
         answer = build_answer(self.question, self._probabilities, extras)
 
         refit = None
@@ -131,6 +135,11 @@ class QuestionRun:
             self._probabilities = probabilities[0].tolist()
             self._extras = extras
             self._steps.append("read" if late else stage.step)
+
+
+def too_long_for_encoder() -> InvalidRequest:
+    message = f"The encoder takes {MAX_CHARACTERS:,} characters, with no model behind it; shorten the input"
+    return InvalidRequest.at(("state",), f"{ContextOverflow.kind}: {message}", ContextOverflow.kind)
 
 
 def in_order(question: Question, answer: Answer) -> list[float]:

@@ -12,7 +12,7 @@ from oneletter.policy.profile import Profile, QuestionPolicy
 from oneletter.policy.profile_set import Binding
 from oneletter.policy.prompt_fit import check_all_fit
 from oneletter.policy.question_run import Outcome, QuestionRun, in_order
-from oneletter.policy.start import Start
+from oneletter.policy.start import Start, why_bypassed
 from oneletter.prompts.answers import build_answer
 from oneletter.schemas.reply import Answer, Reply, Step, Usage
 from oneletter.schemas.request import Options, Question, Request
@@ -122,7 +122,8 @@ class RequestRun:
         outcomes = {}
         for name, question in questions.items():
             answer = _with_temperature(question, reply.answers[name], temperatures.get(question.type, 1.0))
-            evidence = Evidence(departure=self._profiles.describe_change(name, question))
+            departure = self._profiles.describe_change(name, question)
+            evidence = Evidence(departure=departure, bypass=why_bypassed(question, self._request, self._binding))
             outcomes[name] = Outcome(answer, None, evidence)
         return outcomes
 
@@ -184,12 +185,13 @@ class RequestRun:
 def stage_request(
     asked: Request, binding: Binding, profile: Profile, questions: dict[str, Question], options: Options
 ) -> Request:
-    """Build a request with a stage's options, in its profile's wording. The caller still decides two options."""
+    """Build a request with a stage's options, in its profile's wording. The caller still decides three options."""
     request = asked.model_copy(update={"questions": questions, "x_options": options})
     wording = binding.wording(profile) or options.wording
     if binding.status.limits.read_tokens is None:
         request = request.with_options(wide=None)  # the letters still give an answer, though not a certified one
-    return request.with_options(priority=asked.x_options.priority, truncate=asked.x_options.truncate, wording=wording)
+    caller = asked.x_options
+    return request.with_options(priority=caller.priority, truncate=caller.truncate, trace=caller.trace, wording=wording)
 
 
 def _waiting_for(step: Step, runs: dict[str, QuestionRun]) -> dict[Options, dict[str, ReadStage]]:

@@ -11,7 +11,8 @@ from oneletter.policy.encoder_queue import BatchingEncoder
 from oneletter.policy.encoding import Encoding, encode
 from oneletter.policy.profile import Profile, QuestionPolicy, question_digest
 from oneletter.policy.profile_set import Binding
-from oneletter.schemas.request import Options, Request
+from oneletter.schemas.reply import Bypass
+from oneletter.schemas.request import Options, Question, Request
 
 _STEP_OPTIONS = ("layout", "reread", "reason", "none_of_these")
 
@@ -57,6 +58,21 @@ def followed_policies(request: Request, binding: Binding) -> Followed:
     """Find the questions that can be answered just as they were in calibration."""
     digests = {name: question_digest(question) for name, question in request.questions.items()}
     return [(profile, _policies_of(profile, request, binding, digests)) for profile in binding.profiles.profiles]
+
+
+def why_bypassed(question: Question, request: Request, binding: Binding) -> Bypass:
+    """Say why `followed_policies` left this question out."""
+    digest = question_digest(question)
+    policy = binding.profiles.policies.get(digest)
+    if policy is None:
+        return "not_calibrated"
+    if request.has_images:
+        return "images"
+    if not binding.applies(binding.profiles.owners[digest], request.x_options):
+        return "other_wording"
+    if _is_overridden(policy, request.x_options):
+        return "other_steps"
+    return "other_questions"
 
 
 def _policies_of(

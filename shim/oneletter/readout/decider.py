@@ -230,6 +230,7 @@ def _inspection(builder: PromptBuilder, plans: list[QuestionPlan]) -> Inspection
         fits=all(question.fits for question in questions.values()),
         max_prompt_tokens=limit,
         state_tokens=builder.state_length,
+        common_tokens=builder.common_length,
         input_tokens=input_tokens,
         questions=questions,
     )

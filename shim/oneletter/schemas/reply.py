@@ -383,3 +383,5 @@ class Inspection(_ReplyPart):
     state_tokens: int
     input_tokens: int = Field(description="What `usage.input_tokens` would be for one read of each question.")
     questions: dict[str, InspectedQuestion]
+    common_tokens: SkipJsonSchema[int] = Field(default=0, exclude=True, repr=False)
+    """Never sent: the input tokens that another request about the same state would count again."""

@@ -25,6 +25,7 @@ import uvicorn
 from oneletter.decide.factory import ProfileWatcher, open_decider
 from oneletter.decide.protocol import Decider
 from oneletter.errors import OneletterError, ProfileMismatch, SetupError, UsageError
+from oneletter.schemas.reply import ModelStatus
 from oneletter.schemas.request import Noul, Options, Request
 from oneletter.server.app import create_app
 from oneletter.server.decision_log import DecisionLog
@@ -39,7 +40,8 @@ _SDK_TIMEOUT_S = 10
 _WARM_UP_WORDS = (96, 384, 1536)
 _LONG_ENOUGH_S = 1.0  # a shorter read is mostly fixed costs
 
-_EXAMPLE = {
+_YOUR_TEXT = "Put a text like your labelled rows here."
+_EXAMPLE: dict[str, object] = {
     "state": "The parcel arrived smashed.",
     "questions": {"damaged": {"type": "noul", "instructions": "Was it damaged?"}},
 }
@@ -120,6 +122,9 @@ async def _serve(settings: Settings, listener: socket.socket, announce: bool) ->
         await _check_model(settings, decider)
         if _uses_embedded_model(settings):
             print(await _warm_up(decider), flush=True)
+        example: dict[str, object] | None = _EXAMPLE
+        if settings.no_model:
+            example = _calibrated_example(await decider.describe())
 
         config = uvicorn.Config(
             create_app(settings, decider, profiles),
@@ -138,7 +143,7 @@ async def _serve(settings: Settings, listener: socket.socket, announce: bool) ->
 
         listener.listen(config.backlog)
         if announce:
-            print(_greeting(settings, listener), flush=True)
+            print(_greeting(settings, listener, example), flush=True)
         await uvicorn.Server(config).serve([listener])
 
 
@@ -184,17 +189,35 @@ async def _time_decision(decider: Decider, words: int) -> tuple[int, float]:
     return reply.usage.x_computed_tokens or reply.usage.input_tokens, seconds
 
 
-def _greeting(settings: Settings, listener: socket.socket) -> str:
+def _calibrated_example(status: ModelStatus) -> dict[str, object] | None:
+    """A request for the profile's shortest question, since a server with no model answers no others.
+
+    None if the profile is too old to hold any wording.
+    """
+    examples: list[dict[str, object]] = []
+    for known in status.questions or []:
+        if known.question is None:
+            continue
+        state: object = _YOUR_TEXT
+        if known.state_fields:
+            state = dict.fromkeys(known.state_fields, _YOUR_TEXT)
+        examples.append({"state": state, "questions": {known.id: known.question.model_dump(exclude_none=True)}})
+    return min(examples, key=lambda example: len(json.dumps(example)), default=None)
+
+
+def _greeting(settings: Settings, listener: socket.socket, example: dict[str, object] | None) -> str:
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     if ":" in host:
         host = f"[{host}]"
     url = f"http://{host}:{port}"
 
-    curl = f"curl {url}/v1/systemone"
+    path = "/v1/systemone" if example else "/health"
+    curl = f"curl {url}{path}"
     if settings.api_key:
         curl += ' -H "Authorization: Bearer $SHIM_API_KEY"'
-    curl += f" -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(_EXAMPLE))}"
+    if example:
+        curl += f" -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(example))}"
     return f"Serving on {url} (open it in a browser for the playground). Try:\n\n{curl}\n"
 
 
