@@ -49,6 +49,10 @@ class Settings(BaseSettings):
     top_logprobs: int = Field(
         default=20, ge=1, description="How many logprobs to ask of a vLLM that cannot read exact tokens."
     )
+    tokenizer: str | None = Field(
+        default=None,
+        description="A folder with vLLM's tokenizer.json, to save a call; `none` for no copy. Default: the model's.",
+    )
     warm_prefix: Literal["auto", "always", "never"] = Field(
         default="auto", description="Send a shared state ahead of its questions; `auto` does where it pays."
     )

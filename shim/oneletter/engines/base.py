@@ -37,6 +37,8 @@ class ModelInfo:
 
     Floating-point formats are not named here: they differ no more than any two engines do.
     """
+    tokenizer_source: str | None = None
+    """A folder or a Hub name that may hold a copy of the tokenizer. None where a copy would save nothing."""
 
     @property
     def max_prompt_tokens(self) -> int:
@@ -141,7 +143,7 @@ class Engine(Protocol):
         """Return the model being served. It is a new object whenever it may have changed."""
 
     async def confirm(self, model: Model) -> bool:
-        """Check that the engine still serves `model`, by a check that starts now. Every reply waits for this."""
+        """Check that every read of `model` so far came from that model. Every reply waits for this."""
 
     async def aclose(self) -> None: ...
 

@@ -1,9 +1,11 @@
 """Telling whether two models are the same, and making sure that a reply comes from the model that it names.
 
 A server's model can be replaced at any time, and behind a router no connection fails when that happens. So after
-scoring, we check that the engine still serves the same model, and only then reply.
+scoring, we check that the engine still serves the same model, and only then reply. That check needs no call of its own
+where each of the engine's replies has identified the model.
 """
 
+import math
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
@@ -104,6 +106,7 @@ class IdentityCache(Generic[Served]):
         self._fetch = fetch
         self._shared_update = FreshSingleFlight(self._update)
         self._expires_at = 0.0
+        self._fetched_at = -math.inf  # when the last successful fetch started
 
     async def current(self) -> Served:
         """Return the identity, from the cache if that has not expired."""
@@ -115,8 +118,13 @@ class IdentityCache(Generic[Served]):
         """Fetch the identity with a call that starts after this one. Concurrent callers share that call."""
         return await self._shared_update()
 
-    async def confirm(self, served: Served) -> bool:
-        """Check with the server that `served` is still its model, and that no other has been seen since."""
+    async def confirm(self, served: Served, after: float = math.inf) -> bool:
+        """Check with the server that `served` is still its model, and that no other has been seen since.
+
+        The cache may answer if it was fetched `after` this time on the monotonic clock. By default it may not.
+        """
+        if self._fetched_at > after:
+            return await self.current() is served
         return await self.refresh() is served
 
     def expire(self) -> None:
@@ -126,6 +134,7 @@ class IdentityCache(Generic[Served]):
         await self._shared_update.aclose()
 
     async def _update(self) -> Served:
+        started_at = time.monotonic()
         try:
             served = await self._fetch()
         except OneletterError:
@@ -133,6 +142,7 @@ class IdentityCache(Generic[Served]):
             raise
         if self.latest is None or served != self.latest:
             self.latest = served
+        self._fetched_at = started_at
         self._expires_at = time.monotonic() + _CACHE_S
         return self.latest
 

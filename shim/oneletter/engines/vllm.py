@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import struct
+import time
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -30,6 +31,7 @@ from oneletter.engines.vllm_api import (
     ListedModel,
     ModelList,
     Tokenized,
+    hashes_config,
     is_busy,
     is_overflow,
     parse,
@@ -44,6 +46,7 @@ Headers = Mapping[str, str] | None
 
 AFFINITY_HEADER = "X-Session-ID"
 
+_COMPLETIONS = "/v1/completions"
 _ID_LIMITS = (MAX_IDS, 128)  # how many `logprob_token_ids` vLLM 0.35 takes, and how many earlier versions do
 _TEMPORARY_STATUSES = (429, 502, 503, 504)
 _IMAGE_BYTES_IN_FLIGHT = 16 << 20  # each call holds a few copies of its images
@@ -79,7 +82,7 @@ class VllmEngine:
 
     async def confirm(self, model: Model) -> bool:
         assert isinstance(model, VllmModel) and model.served
-        return await self._identity.confirm(model.served)
+        return await self._identity.confirm(model.served, after=model.served.doubted_at)
 
     async def aclose(self) -> None:
         await self._opening.aclose()
@@ -99,11 +102,17 @@ class VllmEngine:
             context=require_context(listed.id, listed.max_model_len, minimum, fix),
             max_ids=self._settings.top_logprobs,
             exact=False,
+            tokenizer_source=self._tokenizer_source(listed),
         )
         model = VllmModel(self._http, info, self._forget_model, served)
         await model.probe()
         self._model = model
         return model
+
+    def _tokenizer_source(self, listed: ListedModel) -> str | None:
+        if self._settings.tokenizer == "none":
+            return None
+        return self._settings.tokenizer or listed.root
 
     def _forget_model(self) -> None:
         """vLLM may have restarted with other abilities, so the next request probes it again."""
@@ -215,7 +224,7 @@ class VllmModel:
         for limit in _ID_LIMITS:
             tokens = list(range(limit))
             body = {"prompt": _PROBE_PROMPT, **self._one_token_body(), "logprobs": 0, "logprob_token_ids": tokens}
-            response = await self._post("/v1/completions", body)
+            response = await self._post(_COMPLETIONS, body)
             if response.status != 400:
                 break
         # If the field was honoured, every id is a key of the reply, though a reserved id may be masked.
@@ -246,7 +255,7 @@ class VllmModel:
 
     async def _complete(self, prompt: Prompt, body: Body, timeout_s: float | None = None) -> Completion:
         headers = {AFFINITY_HEADER: _affinity_key(prompt)}
-        response = await self._post("/v1/completions", body | {"prompt": prompt.tokens}, headers, timeout_s)
+        response = await self._post(_COMPLETIONS, body | {"prompt": prompt.tokens}, headers, timeout_s)
         self._check_overflow(response)
         reply = parse(Completion, response)
         if self.served:
@@ -289,6 +298,8 @@ class VllmModel:
         except EngineUnreachable:
             self._on_failure()
             raise
+        if self.served and (path != _COMPLETIONS or response.status != 200):
+            self.served.doubt()  # only a completion of token ids can show that it came from our model
         if response.status == 404 or (response.status >= 500 and not is_busy(response)):
             self._on_failure()
         return response
@@ -299,6 +310,8 @@ class ServedModel:
 
     def __init__(self, http: Http, listed: ListedModel, timeout_s: float) -> None:
         self.listed = listed
+        self.doubted_at = time.monotonic()
+        """When a reply last failed to identify this model. No answer goes out until a check has started since."""
         self._http = http
         self._timeout_s = timeout_s
         self._sample: tuple[str, list[int]] | None = None
@@ -309,6 +322,9 @@ class ServedModel:
         """Keep the first text that is tokenised. That is the chat template around our own words, never a user's."""
         if self._sample is None:
             self._sample = (text, tokens)
+
+    def doubt(self) -> None:
+        self.doubted_at = time.monotonic()
 
     async def is_same_model(self, listed: ListedModel, headers: Headers = None) -> bool:
         if (listed.id, listed.root) != (self.listed.id, self.listed.root):
@@ -327,7 +343,10 @@ class ServedModel:
         have different fingerprints, so a new one is no proof of a change. Its replica is checked once, with the
         read's own routing headers.
         """
-        if system_fingerprint in self._known_replicas:
+        is_known = system_fingerprint in self._known_replicas
+        if not is_known or not hashes_config(system_fingerprint) or self.listed.parent:  # adapters are not hashed
+            self.doubt()
+        if is_known:
             return
         async with self._replica_lock:
             for _ in range(_REPLICA_ATTEMPTS):
@@ -351,7 +370,7 @@ class ServedModel:
 
     async def _fetch_system_fingerprint(self, headers: Headers) -> str | None:
         body = {"model": self.listed.id, "prompt": _PROBE_PROMPT, "max_tokens": 1}
-        response = await self._http.post("/v1/completions", body, headers=headers)
+        response = await self._http.post(_COMPLETIONS, body, headers=headers)
         return parse(Completion, response).system_fingerprint
 
 

@@ -1,5 +1,6 @@
 """vLLM's HTTP API: the schemas of its replies, and what its failures mean."""
 
+import re
 from collections.abc import Sequence
 
 from pydantic import Field
@@ -13,11 +14,14 @@ _MASKED_LOGPROB = -9999.0  # how vLLM writes minus infinity
 _OVERFLOW_PARAMETERS = ("input_tokens", "input_text", "max_tokens")
 _OVERFLOW_PHRASES = ("maximum context length", "maximum model length", "max_model_len", "must be at least 1, got")
 _BUSY_PHRASES = (b"currently busy", b"token backlog limit")  # the status is not enough: a faulted engine is a 503 too
+_CONFIG_HASH = re.compile(r"vllm-.+-[0-9a-f]{8}")
 
 
 class ListedModel(ReplySchema):
     id: str
     root: str | None = None
+    parent: str | None = None
+    """The base model, where this is a LoRA adapter."""
     max_model_len: object = None
 
 
@@ -92,6 +96,14 @@ class Completion(ReplySchema):
         by_name = self.top_logprobs
         values = (by_name.get(f"token_id:{token}", _MASKED_LOGPROB) for token in tokens)
         return [value for value in values if value > _MASKED_LOGPROB]
+
+
+def hashes_config(system_fingerprint: str | None) -> bool:
+    """Tell whether a fingerprint is of vLLM's default kind, which hashes the model's path, revision and config.
+
+    With --fingerprint-mode it may be absent, or any text.
+    """
+    return bool(_CONFIG_HASH.fullmatch(system_fingerprint or ""))
 
 
 def is_overflow(response: Response) -> bool:

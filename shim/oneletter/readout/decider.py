@@ -18,6 +18,7 @@ from oneletter.errors import ContextOverflow, InvalidRequest, Message, SetupErro
 from oneletter.prompts.format import WORDINGS
 from oneletter.readout.images import MAX_IMAGES
 from oneletter.readout.loaded_model import LoadedModel, load_model
+from oneletter.readout.local_tokenizer import LocalTokenizerLoader
 from oneletter.readout.prompt_builder import PromptBuilder, QuestionPlan, ReadOptions, describe_defaults
 from oneletter.readout.scheduler import Scheduler, Ticket
 from oneletter.readout.scoring import RequestScorer
@@ -37,6 +38,7 @@ class Readout:
         self._settings = settings
         self._loaded: LoadedModel | None = None
         self._loading: tuple[Model, SingleFlight[LoadedModel]] | None = None
+        self._tokenizers = LocalTokenizerLoader()
         # Reasoning and inspecting have queues of their own, so that neither can take every slot from the reads.
         self._reads = Scheduler(settings.max_reads, settings.bulk_reads, settings.max_queue)
         bulk_reasoning = min(settings.bulk_reads or settings.max_reads, max(1, settings.reason_concurrency - 1))
@@ -145,7 +147,7 @@ class Readout:
         model = await self._engine.model()
         if self._loaded is None or self._loaded.model is not model:
             if self._loading is None or self._loading[0] is not model:
-                self._loading = (model, SingleFlight(partial(load_model, model, self._settings)))
+                self._loading = (model, SingleFlight(partial(load_model, model, self._settings, self._tokenizers)))
             _, load = self._loading
             self._loaded = await load()
         return self._loaded

@@ -25,6 +25,7 @@ from oneletter.prompts.format import (
     shared_words,
 )
 from oneletter.prompts.option_order import MAX_UNPAGED
+from oneletter.readout.local_tokenizer import LocalTokenizer, LocalTokenizerLoader
 from oneletter.readout.prefix_cache import PrefixCache
 from oneletter.schemas.request import MAX_OPTIONS
 from oneletter.settings import Settings
@@ -112,19 +113,21 @@ class LoadedModel:
         return max(0, reasoning_length - len(self.template.head) - len(self.template.tail))
 
 
-async def load_model(model: Model, settings: Settings) -> LoadedModel:
+async def load_model(model: Model, settings: Settings, tokenizers: LocalTokenizerLoader) -> LoadedModel:
     template = await build_template(model)
     efforts = {wording.reasoning_effort for wording in WORDINGS.values()}
     reasoning_templates = {effort: await _build_reasoning_template(model, template, effort) for effort in efforts}
     prefix_cache = PrefixCache(model, settings.warm_prefix, [label.token for label in template.labels])
-    return LoadedModel(model, template, reasoning_templates, PlainTokenizer(model), prefix_cache)
+    tokenizer = PlainTokenizer(model, await tokenizers.load(model, template.fingerprint))
+    return LoadedModel(model, template, reasoning_templates, tokenizer, prefix_cache)
 
 
 class PlainTokenizer:
     """Tokenises users' text as text: where it spells a control token, it gets ordinary tokens for those characters."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, local: LocalTokenizer | None = None) -> None:
         self._model = model
+        self._local = local
         self._calls = asyncio.Semaphore(_CALLS_AT_ONCE)
         self._long_calls = asyncio.Semaphore(_LONG_CALLS_AT_ONCE)
         self._ordinary_tokens: set[int] = set()
@@ -136,7 +139,10 @@ class PlainTokenizer:
         if not text:
             return ()
         await self._refuse_if_far_too_long(text)
-        ids, spellings = await self._tokenize(text)
+        if self._local and len(text) <= _LONG_CHARACTERS:  # a longer text would hold up the event loop
+            ids, spellings = self._local.tokenize(text)
+        else:
+            ids, spellings = await self._tokenize(text)
         control = self._control_tokens(text, ids, spellings)
         if not control:
             return tuple(ids)
@@ -169,7 +175,10 @@ class PlainTokenizer:
         return tokens
 
     async def escape(self, text: str) -> str:
-        """Return the text with its control tokens broken up, for an engine that has to be given text."""
+        """Return the text with its control tokens broken up, for an engine that has to be given text.
+
+        The engine will tokenise that text, so only its own tokenizer can say what is a control token.
+        """
         await self._refuse_if_far_too_long(text)
         while True:
             ids, spellings = await self._tokenize(text)
