@@ -49,9 +49,9 @@ class Settings(BaseSettings):
     top_logprobs: int = Field(
         default=20, ge=1, description="How many logprobs to ask of a vLLM that cannot read exact tokens."
     )
-    tokenizer: str | None = Field(
-        default=None,
-        description="A folder with vLLM's tokenizer.json, to save a call; `none` for no copy. Default: the model's.",
+    tokenizer: str = Field(
+        default="auto",
+        description="A folder with a copy of vLLM's tokenizer, which saves calls; `auto` for the model's, or `none`.",
     )
     warm_prefix: Literal["auto", "always", "never"] = Field(
         default="auto", description="Send a shared state ahead of its questions; `auto` does where it pays."

@@ -9,6 +9,7 @@ from oneletter.engines.base import Prompt
 from oneletter.engines.embedded import EmbeddedEngine
 from oneletter.engines.llama import LlamaEngine
 from oneletter.engines.vllm import VllmEngine
+from oneletter.engines.vllm_api import hashes_config
 from oneletter.prompts.chat_template import is_control
 from oneletter.readout.loaded_model import PlainTokenizer, build_template
 from oneletter.settings import Settings
@@ -44,6 +45,12 @@ def test_vllm_returns_the_ids_asked_for_up_to_its_cap(vllm):
     assert len(found) <= 257  # the sampled token comes too
     refused = complete(vllm, prompt, logprobs=0, logprob_token_ids=list(range(257)))
     assert (refused.status_code, refused.json()["error"]["param"]) == (400, "logprob_token_ids")
+
+
+@pytest.mark.live
+def test_vllm_signs_a_read_with_a_hash_of_its_config(live_url):
+    with client(live_url) as vllm:
+        assert hashes_config(complete(vllm, [1, 2]).json()["system_fingerprint"])
 
 
 def test_vllm_renormalises_a_constrained_read(vllm):

@@ -33,10 +33,6 @@ def twins(*, tokenizer_too=False, **differences):
     return old, new
 
 
-def stamp(fake, text):
-    fake.tamper = lambda path, _, status, reply: (status, reply | {"system_fingerprint": text})
-
-
 def seen(reply):
     return reply["x_fingerprint"], reply["answers"]["q"]["noul"] > 0.5
 
@@ -80,8 +76,8 @@ def test_an_answer_that_cannot_be_confirmed_is_withheld(shim, fake):
 def test_a_replica_that_no_look_reaches_is_known_by_its_stamp(start_shim, root, status):
     """Replicas of one model on different hardware bear different stamps too, and may differ in their context."""
     looked_at, reading = twins(root=root, context=4096)
-    stamp(looked_at, "vllm-0.35.0-aaaa")
-    stamp(reading, "vllm-0.35.0-tp2-bbbb")
+    looked_at.system_fingerprint = "vllm-0.35.0-aaaaaaaa"
+    reading.system_fingerprint = "vllm-0.35.0-tp2-bbbbbbbb"
     with running(Proxy(lambda _, headers: reading if b"x-session-id" in headers else looked_at)) as url:
         shim = start_shim(vllm=url)
         assert [post(shim, request()).status_code for _ in range(3)] == [status] * 3

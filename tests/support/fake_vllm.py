@@ -33,6 +33,9 @@ class FakeVllm:
 
     model: str = "fake-model"
     root: str | None = None
+    parent: str | None = None
+    """The base model, where this one is a LoRA adapter."""
+    system_fingerprint: str | None = None
     context: int | None = 8192
     key: str | None = None
     id_cap: int | None = 256
@@ -121,7 +124,7 @@ class FakeVllm:
             return 200, b""
         if path == "/v1/models":
             listed = {"id": self.model, "root": self.root or self.model, "max_model_len": self.context}
-            return 200, {"object": "list", "data": [listed]}
+            return 200, {"object": "list", "data": [listed | {"parent": self.parent}]}
         if body.get("model") not in (None, self.model):
             return error(404, f"The model `{body['model']}` does not exist.", "model")
         if path == "/detokenize":
@@ -176,7 +179,8 @@ class FakeVllm:
             self._remember(tokens, salt)
         choice, generated = self._generate(body) if top is None else (self._read(tokens, wanted, top, body), 1)
         usage = {"prompt_tokens": len(tokens), "completion_tokens": generated}
-        return 200, {"choices": [choice], "usage": usage | {"prompt_tokens_details": {"cached_tokens": cached}}}
+        usage["prompt_tokens_details"] = {"cached_tokens": cached}
+        return 200, {"choices": [choice], "usage": usage, "system_fingerprint": self.system_fingerprint}
 
     async def _work(self, receive):
         async def busy():

@@ -11,7 +11,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 
 from oneletter.cli.flags import AsJson, Key, flag, stdout, with_settings
-from oneletter.decide.factory import DEFAULT_ENDPOINT, Server, open_decider
+from oneletter.decide.factory import DEFAULT_ENDPOINT, Server, job_settings, open_decider
 from oneletter.errors import EngineUnreachable, InvalidRequest, UsageError
 from oneletter.files import decode
 from oneletter.progress import stderr
@@ -111,12 +111,12 @@ async def _decide(request: Request, settings: Settings, endpoint: str | None, ke
             stderr.print("--vllm, --llama and --profile are not used: the server at --endpoint answers with its own.")
         return await _decide_with(Server(endpoint, key), request)
     if settings.engine_url or settings.model or settings.profile or settings.backends:
-        return await _decide_with(settings, request)
+        return await _decide_with(job_settings(settings), request)
     try:
         return await _decide_with(Server(DEFAULT_ENDPOINT, key), request)
     except EngineUnreachable:
         stderr.print(f"No server at {DEFAULT_ENDPOINT}, so the embedded engine will answer.")
-    return await _decide_with(settings, request)
+    return await _decide_with(job_settings(settings), request)
 
 
 async def _decide_with(target: Server | Settings, request: Request) -> Reply:

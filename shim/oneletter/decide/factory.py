@@ -133,10 +133,13 @@ async def open_decider(
 
 
 def job_settings(settings: Settings) -> Settings:
-    """With no other callers in this process, bulk work has nobody to keep room for."""
-    if "bulk_reads" in settings.model_fields_set:
-        return settings
-    return settings.model_copy(update={"bulk_reads": settings.max_reads})
+    """Return the settings with the defaults of a process that is no server."""
+    defaults = {
+        "bulk_reads": settings.max_reads,  # there are no other callers to keep room for
+        "tokenizer": "none",  # loading one takes seconds, to save milliseconds on each request
+    }
+    unset = {name: value for name, value in defaults.items() if name not in settings.model_fields_set}
+    return settings.model_copy(update=unset)
 
 
 async def find_running_server(target: Target) -> str | None:

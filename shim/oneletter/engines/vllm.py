@@ -112,7 +112,9 @@ class VllmEngine:
     def _tokenizer_source(self, listed: ListedModel) -> str | None:
         if self._settings.tokenizer == "none":
             return None
-        return self._settings.tokenizer or listed.root
+        if self._settings.tokenizer == "auto":
+            return listed.root
+        return self._settings.tokenizer
 
     def _forget_model(self) -> None:
         """vLLM may have restarted with other abilities, so the next request probes it again."""
