@@ -88,7 +88,7 @@ def running(app, port=0):
     return _on_thread(lambda: contextlib.nullcontext(app), port, lifespan="off")
 
 
-def running_shim(decider=None, **settings):
+def running_shim(decider=None, at_port=0, **settings):
     """Serve the shim with these settings, and yield its URL. It answers from `decider` if one is given."""
     settings = Settings(**settings)
 
@@ -98,7 +98,7 @@ def running_shim(decider=None, **settings):
         async with contextlib.nullcontext(decider) if decider else open_decider(settings, keeper) as opened:
             yield create_app(settings, opened, keeper)
 
-    return _on_thread(open_app, 0, lifespan="on", http=BoundedProtocol)
+    return _on_thread(open_app, at_port, lifespan="on", http=BoundedProtocol)
 
 
 def client(url, **options):
