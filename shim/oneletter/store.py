@@ -128,7 +128,10 @@ def logprobs_of(answer: Answer, outcomes: Sequence[str]) -> list[float]:
     """The answer's logprobs as the model gave them, before they were scaled to sum to one."""
     probabilities = answer.probabilities
     mass = answer.x_label_mass or 1.0
-    return [math.log(max(probabilities[outcome] * mass, _SMALLEST_PROBABILITY)) for outcome in outcomes]
+    shares = [probabilities[outcome] * mass for outcome in outcomes]
+    if min(shares) < _SMALLEST_PROBABILITY:
+        shares = [max(share, _SMALLEST_PROBABILITY) for share in shares]
+    return list(map(math.log, shares))
 
 
 def pack_logprobs(logprobs: Sequence[float]) -> str:

@@ -27,6 +27,7 @@ from oneletter.policy.encoding import EncodedBlock, Encoding
 from oneletter.policy.gate import gate, withdraw
 from oneletter.policy.profile import Match, load_profile, save_profile
 from oneletter.policy.question_run import QuestionRun
+from oneletter.policy.random_features import Embeddings
 from oneletter.prompts.answers import build_answer
 from oneletter.schemas.reply import Agreement, MissBound
 from oneletter.schemas.request import Gates
@@ -305,7 +306,7 @@ def test_a_student_passes_on_the_answers_that_need_a_higher_stop():
     def goes_on(label):
         question_run = QuestionRun(TEAM, distilled)
         embedding = np.eye(simulate.WIDTH, dtype=np.float32)[[label]]
-        question_run.take_encoding(Encoding(EncodedBlock(distilled, embedding), row=0))
+        question_run.take_encoding(Encoding(EncodedBlock(distilled, Embeddings(embedding)), row=0))
         return question_run.next_stage is not None
 
     assert (goes_on(0), goes_on(1)) == (True, False)

@@ -67,7 +67,8 @@ def result_without_asking(state: Text) -> RowResult | None:
 def decision_of(answer: Answer, *, with_gate: bool = True) -> Decision:
     probabilities = answer.probabilities
     top = answer.choice if answer.type == "choice" else top_outcome(probabilities)
-    others = {name: probability for name, probability in probabilities.items() if name != top}
+    others = dict(probabilities)
+    del others[top]
     runner_up = None
     if others:
         runner_up = _cell_value(answer, top_outcome(others))

@@ -1,12 +1,13 @@
 """A oneletter server as a Decider, and the retries with which a long job waits out an outage."""
 
+import asyncio
+import random
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 from urllib.parse import urlencode
 
-import tenacity
 from pydantic import BaseModel, ValidationError
 
 from oneletter.decide.protocol import Decider, Wrapping
@@ -51,8 +52,9 @@ _INSPECTION_BYTES = 64 << 20  # /inspect repeats the state for each question
 _MAX_QUOTED_CHARACTERS = 500
 _MAX_STRIKES = 3
 _WARN_AFTER_S = 1
-# The jitter keeps the waiting rows from all coming back at the same moment.
-_BACK_OFF = tenacity.wait_random_exponential(multiplier=0.1, min=0.05, max=5)
+_FIRST_WAIT_S = 0.1
+_SHORTEST_WAIT_S = 0.05
+_LONGEST_WAIT_S = 5.0
 
 
 class Remote:
@@ -177,8 +179,7 @@ class Retrying(Wrapping):
     async def describe_again(self, model: str | None = None) -> ModelStatus:
         """For a server that has answered an earlier part of the job. Its address is right, so this waits for it."""
         self._has_answered = True
-        retrying = tenacity.AsyncRetrying(retry=tenacity.retry_if_exception(self._is_transient), wait=self._next_wait)
-        return await retrying(self._inner.describe, model)
+        return await self._until_answered(lambda: self._inner.describe(model))
 
     async def _with_retries(self, call: Callable[[Request], Awaitable[T]], request: Request) -> T:
         attempts = 0
@@ -201,8 +202,20 @@ class Retrying(Wrapping):
                     raise Unanswerable(error.cause, error.fix) from None
                 raise
 
-        retrying = tenacity.AsyncRetrying(retry=tenacity.retry_if_exception(self._is_transient), wait=self._next_wait)
-        return await retrying(attempt)
+        return await self._until_answered(attempt)
+
+    async def _until_answered(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Back off exponentially. The jitter keeps the waiting rows from all coming back at the same moment."""
+        most_s = _FIRST_WAIT_S
+        while True:
+            try:
+                return await attempt()
+            except OneletterError as error:
+                if not self._is_transient(error):
+                    raise
+                wait_s = self._next_wait(error, random.uniform(_SHORTEST_WAIT_S, most_s))
+            await asyncio.sleep(wait_s)
+            most_s = min(2 * most_s, _LONGEST_WAIT_S)
 
     async def _call_once(self, call: Callable[[Request], Awaitable[T]], request: Request) -> T:
         """All requests share one outage, which any answer ends."""
@@ -211,8 +224,8 @@ class Retrying(Wrapping):
         self._outage_start = None
         return answer
 
-    def _is_transient(self, error: BaseException) -> bool:
-        if not isinstance(error, OneletterError) or isinstance(error, Unanswerable):
+    def _is_transient(self, error: OneletterError) -> bool:
+        if isinstance(error, Unanswerable):
             return False
         if error.status == 429:
             return True
@@ -221,12 +234,8 @@ class Retrying(Wrapping):
         # If a server has never answered, its address is more likely wrong than it is down.
         return isinstance(error, EngineError) and not isinstance(error, EngineUnreachable)
 
-    def _next_wait(self, state: tenacity.RetryCallState) -> float:
+    def _next_wait(self, error: OneletterError, wait_s: float) -> float:
         """The seconds until the next attempt. Raises `Outage` if the time is up."""
-        assert state.outcome
-        error = state.outcome.exception()
-        assert isinstance(error, OneletterError)
-
         now = time.monotonic()
         if self._outage_start is None:
             self._outage_start = now
@@ -240,7 +249,6 @@ class Retrying(Wrapping):
             warning = Message("{error} (trying again for {left:.0f} s more)", error=error.message, left=left_s)
             self.progress.say(warning)
 
-        wait_s = _BACK_OFF(state)
         if error.retry_after and error.retry_after.isdecimal():
             wait_s = max(wait_s, float(error.retry_after))
         return min(wait_s, left_s)

@@ -13,6 +13,7 @@ from pydantic import BaseModel, Field
 from oneletter.policy.encoder import Vectors
 from oneletter.policy.estimators import Correction, Ensemble, Floats, LinearProbe, OutlierDetector, WideProbe
 from oneletter.policy.familiarity import Contents, TextCheck
+from oneletter.policy.random_features import Embeddings
 from oneletter.schemas.reply import ReadStep, Step
 from oneletter.schemas.request import Options, Probability
 
@@ -50,9 +51,10 @@ class EncoderStage(BaseModel, frozen=True, extra="forbid"):
             return self.text_check.contents
         return self.familiar
 
-    def predict(self, embeddings: Vectors, contents: Contents | None = None) -> EncoderPrediction:
+    def predict(self, embeddings: Vectors | Embeddings, contents: Contents | None = None) -> EncoderPrediction:
         """Both a text and its content must be familiar. A stage with a `text_check` needs `contents`."""
-        unfamiliar = self.familiar.predict(embeddings)
+        vectors = embeddings.vectors if isinstance(embeddings, Embeddings) else embeddings
+        unfamiliar = self.familiar.predict(vectors)
         if self.text_check:
             assert contents is not None, "this stage checks the texts too"
             unfamiliar |= contents.rejected | self._content_detector.predict(contents.vectors)

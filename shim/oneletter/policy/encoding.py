@@ -2,17 +2,17 @@
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from oneletter.policy.cascade import EncoderPrediction, EncoderStage, Stage
-from oneletter.policy.encoder import Vectors, plain_text
+from oneletter.policy.encoder import plain_text
 from oneletter.policy.encoder_queue import BatchingEncoder
 from oneletter.policy.estimators import Floats
 from oneletter.policy.familiarity import Contents
 from oneletter.policy.profile import QuestionPolicy
+from oneletter.policy.random_features import Embeddings
 from oneletter.schemas.request import Priority, Text
 
 T = TypeVar("T")
@@ -26,21 +26,20 @@ class EncodedBlock:
     def __init__(
         self,
         policy: QuestionPolicy,
-        embeddings: Vectors,
+        embeddings: Embeddings,
         contents: Contents | None = None,
         uncertified: str | None = None,
     ) -> None:
         self._policy = policy
         self._embeddings = embeddings
         self.prediction = _encoder_stage(policy.stages).predict(embeddings, contents)
-        self.is_too_long = ~embeddings.any(axis=1)
+        self.is_too_long = ~embeddings.vectors.any(axis=1)
         self.uncertified = uncertified
 
-    @cached_property
-    def refit_probabilities(self) -> Floats:
-        """From the policy's fit on all rows. A request whose answer is `act` never needs them."""
+    def refit_probabilities(self, rows: slice) -> Floats:
+        """From the policy's fit on all rows. A row whose answer is `act` never needs them."""
         assert self._policy.refit is not None
-        return _encoder_stage(self._policy.refit).head.predict_proba(self._embeddings)
+        return _encoder_stage(self._policy.refit).head.predict_rows(self._embeddings, rows)
 
 
 class Encoding(NamedTuple):
@@ -63,15 +62,14 @@ class Encoding(NamedTuple):
         return self.block.uncertified
 
     def prediction(self) -> EncoderPrediction:
-        return self._with_probabilities(self.block.prediction.probabilities)
+        rows = slice(self.row, self.row + 1)
+        probabilities, unfamiliar = self.block.prediction
+        return EncoderPrediction(probabilities[rows], unfamiliar[rows])
 
     def refit_prediction(self) -> EncoderPrediction:
         """The certified fit alone says which texts are unfamiliar."""
-        return self._with_probabilities(self.block.refit_probabilities)
-
-    def _with_probabilities(self, probabilities: Floats) -> EncoderPrediction:
-        own = slice(self.row, self.row + 1)
-        return EncoderPrediction(probabilities[own], self.block.prediction.unfamiliar[own])
+        rows = slice(self.row, self.row + 1)
+        return EncoderPrediction(self.block.refit_probabilities(rows), self.block.prediction.unfamiliar[rows])
 
 
 async def encode(
@@ -100,7 +98,7 @@ async def encode(
     positions = {text: position for position, text in enumerate(distinct)}
 
     def predict() -> dict[str, EncodedBlock]:
-        embeddings = vectors[[positions[text] for text in texts]]
+        embeddings = Embeddings(vectors[[positions[text] for text in texts]])
         blocks = {}
         for name, policy in policies.items():
             found = None

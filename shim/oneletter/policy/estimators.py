@@ -1,10 +1,8 @@
 """The estimators of a cascade's stages, as a profile stores them. `calibrate` fits them; serving needs only NumPy."""
 
 import base64
-import hashlib
-import math
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Annotated, Literal, Self
 
 import numpy as np
@@ -12,7 +10,8 @@ from numpy.typing import ArrayLike, NDArray
 from pydantic import BaseModel, Field, GetCoreSchemaHandler
 from pydantic_core import CoreSchema, core_schema
 
-from oneletter.policy.encoder import Vectors, unit
+from oneletter.policy.encoder import Vectors
+from oneletter.policy.random_features import Embeddings
 
 Floats = NDArray[np.float64]
 Weight = Annotated[float, Field(ge=-1e6, le=1e6)]
@@ -22,10 +21,8 @@ Kind = Literal["none", "temperature", "bias", "matrix"]
 # A yes/no answer carries only P(yes), so a smaller P(no) is lost to rounding; and a relay may send an exact 0.
 FLOOR = 1e-13
 
-# The mean and the standard deviation of |z|, for a standard normal z.
-_HALF_NORMAL_MEAN = 0.8
-_HALF_NORMAL_DEVIATION = 0.6
-_ROWS_AT_ONCE = 1024
+_ROWS_PROJECTED_AT_ONCE = 1024
+_ROWS_IN_CACHE = 32  # the features of this many rows stay in the CPU's cache between the steps that make them
 
 
 @dataclass(frozen=True)
@@ -110,13 +107,23 @@ class LinearProbe(BaseModel, frozen=True, extra="forbid"):
         rows, columns = self.weights.array.shape
         return rows == len(self.bias) == outcomes and self.mean.array.shape == (1, width) and columns > width
 
-    def predict_proba(self, embeddings: Vectors) -> Floats:
+    @cached_property
+    def _mean(self) -> Embeddings:
+        return Embeddings(self.mean.array)
+
+    def predict_proba(self, embeddings: Vectors | Embeddings) -> Floats:
+        """Pass `Embeddings` where several probes get the same rows."""
+        if not isinstance(embeddings, Embeddings):
+            blocks = np.array_split(embeddings, len(embeddings) // _ROWS_PROJECTED_AT_ONCE + 1)
+            return np.concatenate([self.predict_proba(Embeddings(block)) for block in blocks])
+        starts = range(0, len(embeddings.vectors) or 1, _ROWS_IN_CACHE)
+        return np.concatenate([self.predict_rows(embeddings, slice(row, row + _ROWS_IN_CACHE)) for row in starts])
+
+    def predict_rows(self, embeddings: Embeddings, rows: slice) -> Floats:
+        """Return `predict_proba` of only these rows."""
         weights = self.weights.array
-        mean = self.mean.array
-        projections = weights.shape[1] - mean.shape[1]
-        blocks = np.array_split(embeddings, len(embeddings) // _ROWS_AT_ONCE + 1)
-        logits = [_matmul(features(block, mean, projections), weights.T) for block in blocks]
-        return softmax(np.concatenate(logits) + np.array(self.bias))
+        extra = weights.shape[1] - self.mean.array.shape[1]
+        return softmax(_dot_products(embeddings.features(self._mean, extra, rows), weights) + np.array(self.bias))
 
 
 class WideProbe(BaseModel, frozen=True, extra="forbid"):
@@ -136,7 +143,7 @@ class WideProbe(BaseModel, frozen=True, extra="forbid"):
 
     def predict_proba(self, letters: Floats, wide: Floats) -> Floats:
         """A row that has no logprob at all keeps the letters' probabilities."""
-        logits = _matmul(wide_features(wide, self.mean.array), self.weights.array.T) + np.array(self.bias)
+        logits = _dot_products(wide_features(wide, self.mean.array), self.weights.array) + np.array(self.bias)
         probed = softmax(logits + self.letters * centred_logprobs(letters))
         return np.where(np.isfinite(wide).any(axis=1, keepdims=True), probed, letters)
 
@@ -149,7 +156,7 @@ class OutlierDetector(BaseModel, frozen=True, extra="forbid"):
 
     def score(self, embeddings: Vectors) -> Vectors:
         """Return each row's cosine to the nearest centre."""
-        return np.asarray(_matmul(embeddings, self.centres.array.T).max(axis=1))
+        return np.asarray(_dot_products(embeddings, self.centres.array).max(axis=1))
 
     def predict(self, embeddings: Vectors) -> NDArray[np.bool_]:
         """Return which rows are outliers."""
@@ -181,14 +188,8 @@ def softmax(logits: Floats) -> Floats:
 
 
 def features(embeddings: Vectors, mean: Vectors, extra: int) -> Vectors:
-    """Return each embedding's direction from the mean, and the absolute values of `extra` random projections of it.
-
-    These random features let a linear probe bend, much as a kernel machine does, with no need to keep any embedding.
-    """
-    directions = unit(embeddings - mean)
-    sizes = np.abs(_matmul(directions, _random_signs(directions.shape[1], extra)))
-    scaled = (sizes - _HALF_NORMAL_MEAN) / (_HALF_NORMAL_DEVIATION * math.sqrt(extra / 2))
-    return np.concatenate([directions, scaled], axis=1)
+    """Return a linear probe's features, with `extra` random ones."""
+    return Embeddings(embeddings).features(Embeddings(mean), extra)
 
 
 def wide_features(wide: Floats, mean: Vectors) -> Vectors:
@@ -202,17 +203,6 @@ def wide_features(wide: Floats, mean: Vectors) -> Vectors:
     return np.where(is_known, offsets - shifts, 0).astype(np.float32)
 
 
-@cache
-def _random_signs(rows: int, columns: int) -> Vectors:
-    """The signs are part of the profile's format, so they come from a hash, which no upgrade can change."""
-    size = rows * columns
-    stream = hashlib.shake_128(b"oneletter").digest(size // 8 + 1)
-    bits = np.unpackbits(np.frombuffer(stream, dtype=np.uint8))[:size]
-    return np.where(bits, np.float32(1), np.float32(-1)).reshape(rows, columns)
-
-
-def _matmul(rows: Vectors, matrix: Vectors) -> Vectors:
-    if len(rows) == 1:
-        # A served row keeps clear of BLAS, whose threads would spin for longer than the whole decision takes.
-        return np.asarray(np.einsum("ij,jk->ik", rows, matrix))
-    return np.asarray(rows @ matrix)
+def _dot_products(rows: Vectors, others: Vectors) -> Vectors:
+    """Return `rows @ others.T`, one product at a time. A matrix product would round a row by its place in the block."""
+    return np.asarray(np.vecdot(rows[:, None], others))

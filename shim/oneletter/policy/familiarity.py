@@ -37,26 +37,33 @@ class TextCheck(BaseModel, frozen=True, extra="forbid"):
     def _ranks(self) -> dict[str, int]:
         return {key: rank for rank, key in enumerate(self.boilerplate)}
 
+    @cached_property
+    def _unseen_words(self) -> frozenset[str]:
+        return frozenset(self.unseen_words)
+
     def inspect(self, text: str, vocabulary: Vocabulary) -> tuple[str, bool]:
         """Return the text's content, and whether the text is rejected."""
         if len(text) > MAX_CHARACTERS:
             return text, True
         content = content_of(text, self._ranks)
-        has_unseen_word = not set(words_of(content)).isdisjoint(self.unseen_words)
+        has_unseen_word = not self._unseen_words.isdisjoint(words_of(content))
         # An English footer must not make Thai readable, and nor must dropping a Thai sentence that recurs.
         unreadable = any(is_unreadable(part, self.scripts, vocabulary) for part in {text, content})
         return content, has_unseen_word or unreadable
 
 
 def is_unreadable(text: str, scripts: Collection[str], vocabulary: Vocabulary) -> bool:
-    """Whether much of the text is in other scripts than these, or most of its tokens are unknown.
+    """Whether much of the text is in other scripts than these, or most of its tokens are unknown."""
+    is_in_own_script = text.isascii() and "LATIN" in scripts
+    if not is_in_own_script and _share_in_other_scripts(text, scripts) > _MOST_IN_OTHER_SCRIPTS:
+        return True
+    return vocabulary.unknown_share(text) > _MOST_UNKNOWN_TOKENS
 
-    Letters are weighed by their bytes in UTF-8, since one Chinese character says as much as several Latin letters.
-    """
+
+def _share_in_other_scripts(text: str, scripts: Collection[str]) -> float:
+    """Letters count by their bytes in UTF-8, since one Chinese character says as much as several Latin letters."""
     sizes: Counter[bool] = Counter()
     for character, count in Counter(text).items():
         if character.isalpha():
             sizes[script_of(character) in scripts] += count * len(character.encode())
-    if sizes[False] > _MOST_IN_OTHER_SCRIPTS * sizes.total():
-        return True
-    return vocabulary.unknown_share(text) > _MOST_UNKNOWN_TOKENS
+    return sizes[False] / max(sizes.total(), 1)

@@ -1,6 +1,8 @@
 """What an encoder's tokenizer shows of the texts that it can read."""
 
 import json
+import re
+import string
 import unicodedata
 from collections import Counter
 from collections.abc import Callable
@@ -12,6 +14,7 @@ _PIECES_TO_READ_A_SCRIPT = 1000
 _COMMON_WORDS = 500
 _WORD_MARKS = "▁Ġ"  # how SentencePiece and byte-level BPE write the space before a word
 _SAME_SCRIPT = {"HIRAGANA": "CJK", "KATAKANA": "CJK", "KATAKANA-HIRAGANA": "CJK", "IDEOGRAPHIC": "CJK"}
+_SHORT_ASCII_WORDS = re.compile(r"[ \t\n]*(?:[!-~]{1,40}(?:[ \t\n]+|\Z))*+")
 
 # Byte-level BPE writes a printable byte as itself, and numbers the others from 256.
 _UNPRINTABLE_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
@@ -34,8 +37,17 @@ class Vocabulary:
 
     def unknown_share(self, text: str) -> float:
         """The share of the text's tokens that stand for something outside the vocabulary."""
+        if self._spells_ascii and _SHORT_ASCII_WORDS.fullmatch(text):
+            return 0.0
         ids = self._tokenize(text)
-        return sum(token == self._unknown for token in ids) / max(len(ids), 1)
+        return ids.count(self._unknown) / max(len(ids), 1)
+
+    @cached_property
+    def _spells_ascii(self) -> bool:
+        """Whether any ASCII word of up to 40 characters can be spelt, so that such a text need not be tokenised."""
+        characters = string.ascii_letters + string.digits + string.punctuation
+        words = [f"{character} qz{character} {character * 40}" for character in characters]
+        return self._unknown not in self._tokenize("\t\n".join(words))
 
     def has_word(self, word: str) -> bool:
         """Whether the word is a single token."""

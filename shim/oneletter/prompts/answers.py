@@ -42,7 +42,8 @@ def score_confidence(probabilities: Sequence[float]) -> float:
 
 def top_outcome(probabilities: dict[str, float]) -> str:
     """Return the most probable name. A tie goes to the one that sorts first, whatever order they were listed in."""
-    return min(probabilities, key=lambda name: (-probabilities[name], name))
+    top = max(probabilities.values())
+    return min([name for name, probability in probabilities.items() if probability == top])
 
 
 def top_probability(answer: Answer) -> float:
