@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 
@@ -36,6 +37,23 @@ def test_build_filed_with_its_vocabulary(run, clone, vllm, out, docker):
     mounts = json.loads(run("build", "filed", "--out", out, *options))
     assert mounts == [{"host": str(out / name), "target": str(vllm / name)} for name in toys.STOCK]
     assert toys.read_tree(out) == toys.PATCHED | {"ids.txt": toys.VOCABULARY}
+
+
+def test_another_release_is_refused_by_name_though_its_files_fit(run, vllm, out, docker, tmp_path):
+    (vllm / "_version.py").write_text("__version__: str\n\n__version__ = version = '9.10'\n")
+    wheel = shutil.make_archive(tmp_path / "wheel", "zip", vllm.parent)
+    before = toys.read_tree(vllm)
+    for words in (
+        ["build", "current", "--out", out, "--from", vllm],
+        ["build", "current", "--out", out, "--from", wheel],
+        ["build", "current", "--out", out, "--image", "toy:9.9"],
+        ["apply", "current", "--to", vllm],
+    ):
+        assert f"is only for vLLM 9.9, and {words[-1]} has 9.10; use toy:9.9" in run(*words, status=1)
+    assert (toys.read_tree(vllm), toys.read_tree(out)) == (before, {})
+
+    (vllm / "_version.py").write_text("__version__ = version = '9.9+cu130'\n")
+    run("apply", "current", "--to", vllm)
 
 
 def test_apply_and_undo(run, vllm):

@@ -25,6 +25,8 @@ from oneletter.files import replacing
 
 BACKUP_SUFFIX = ".oneletter-stock"
 _HUNK = re.compile(rb"^@@ -(\d+),0 \+\d+(?:,\d+)? @@.*\n((?:\+.*\n)+)", re.MULTILINE)
+_VERSION_FILE = "_version.py"
+_VERSION = re.compile(rb"^__version__ = .*?['\"]([\w.+]+)['\"]", re.MULTILINE)
 _PACKAGE_PATTERNS = ("vllm", "lib/python3*/site-packages/vllm", "lib/python3*/dist-packages/vllm")
 
 # Runs inside the image. It finds vLLM without importing it, which would take a GPU and many seconds.
@@ -43,11 +45,21 @@ print(json.dumps({"package": package, "files": files}))
 
 @dataclass(frozen=True)
 class Stock:
-    """What one copy of vLLM holds at an overlay's targets. A target that it lacks is not in `files`."""
+    """What one copy of vLLM holds at an overlay's targets, and in its version file. `files` omits any it lacks."""
 
     origin: str
     package: str
     files: Mapping[str, bytes]
+
+    @property
+    def version(self) -> str | None:
+        """A source tree that was never built has none."""
+        match = _VERSION.search(self.files.get(_VERSION_FILE, b""))
+        return match[1].decode() if match else None
+
+
+def _stock_names(manifest: Overlay) -> list[str]:
+    return [_VERSION_FILE, *(file.target for file in manifest.files)]
 
 
 def find_package(path: Path | None) -> Path:
@@ -73,8 +85,8 @@ def read_path(manifest: Overlay, path: Path | None) -> Stock:
     if path is not None and path.is_file():
         return Stock(str(path), manifest.package, _read_wheel(manifest, path))
     package = find_package(path)
-    found = {file.target: read_file(package / file.target) for file in manifest.files}
-    return Stock(str(package), str(package), {target: data for target, data in found.items() if data is not None})
+    found = {name: read_file(package / name) for name in _stock_names(manifest)}
+    return Stock(str(package), str(package), {name: data for name, data in found.items() if data is not None})
 
 
 def _read_wheel(manifest: Overlay, path: Path) -> dict[str, bytes]:
@@ -82,11 +94,10 @@ def _read_wheel(manifest: Overlay, path: Path) -> dict[str, bytes]:
     try:
         with zipfile.ZipFile(path) as wheel:
             members = set(wheel.namelist())
-            for file in manifest.files:
-                name = f"vllm/{file.target}"
-                if name in members:
-                    with wheel.open(name) as member:
-                        files[file.target] = member.read(MAX_FILE_BYTES)
+            for name in _stock_names(manifest):
+                if f"vllm/{name}" in members:
+                    with wheel.open(f"vllm/{name}") as member:
+                        files[name] = member.read(MAX_FILE_BYTES)
     except (zipfile.BadZipFile, zlib.error, EOFError):
         raise UsageError(f"{path} is not a whole wheel", f"download vLLM {manifest.vllm} again") from None
     return files
@@ -97,7 +108,7 @@ def read_image(manifest: Overlay, image: str) -> Stock:
     if image.startswith("-"):
         raise UsageError(f"{image!r} is not the name of an image")
     command = ["docker", "run", "--rm", "--network", "none", "--entrypoint", "python3", image, "-c", _PROBE]
-    command += [file.target for file in manifest.files]
+    command += _stock_names(manifest)
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     except FileNotFoundError:
@@ -127,6 +138,11 @@ def mounts(manifest: Overlay, folder: Path, package: str | None = None) -> list[
 
 def check_stock(manifest: Overlay, stock: Stock) -> None:
     """Refuses a vLLM other than the one that the overlay was made for. One that already carries it passes."""
+    if stock.version and _without_build(stock.version) != _without_build(manifest.vllm):
+        raise SetupError(
+            f"the `{manifest.name}` overlay is only for vLLM {manifest.vllm}, and {stock.origin} has {stock.version}",
+            f"use {manifest.image}, or run this vLLM without the overlay",
+        )
     problems = []
     for file in manifest.files:
         data = stock.files.get(file.target)
@@ -137,6 +153,11 @@ def check_stock(manifest: Overlay, stock: Stock) -> None:
             f"{stock.origin} does not fit the `{manifest.name}` overlay: {_summary(problems)}",
             f"use an unedited vLLM {manifest.vllm} ({manifest.image})",
         )
+
+
+def _without_build(version: str) -> str:
+    """0.35.0+cu130 is a build of 0.35.0."""
+    return version.partition("+")[0]
 
 
 def verify(manifest: Overlay, folder: Path) -> None:
