@@ -16,6 +16,7 @@ worker = importlib.import_module("worker")  # it makes vLLM believe in the card,
 
 from vllm.engine.arg_utils import AsyncEngineArgs  # noqa: E402
 from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args  # noqa: E402
+from vllm.model_executor.layers.logits_processor import LogitsProcessor  # noqa: E402
 from vllm.utils.argparse_utils import FlexibleArgumentParser  # noqa: E402
 from vllm.v1.core.sched import scheduler  # noqa: E402
 from vllm.v1.engine.core import EngineCore  # noqa: E402
@@ -23,6 +24,12 @@ from vllm.v1.executor import Executor  # noqa: E402
 
 PARSER = make_arg_parser(FlexibleArgumentParser())
 scheduler.MultiModalBudget = lambda *_: None  # it needs the image processor, which the dry checkpoint lacks
+
+
+def logits(built):
+    """The soft cap and the number format of the logits, from which vLLM takes its logprobs."""
+    found = [module for module in built.model.modules() if isinstance(module, LogitsProcessor)]
+    return [(module.soft_cap, str(module.head_dtype)) for module in found]
 
 
 def plan(words, env, build=True):
@@ -33,7 +40,10 @@ def plan(words, env, build=True):
     arguments.skip_tokenizer_init = True
     config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config()
     model, media = config.model_config, config.model_config.multimodal_config
-    report = EngineCore(config, Executor.get_class(config), False).collective_rpc("report")[0] if build else {}
+    report = {}
+    if build:
+        engine = EngineCore(config, Executor.get_class(config), False)
+        report = engine.collective_rpc("report")[0] | {"logits": engine.collective_rpc(logits)[0]}
     return report | {
         "architecture": model.architecture,
         "runner": model.runner_type,

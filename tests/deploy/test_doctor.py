@@ -36,7 +36,9 @@ def changed(*overrides):
 
 
 class TestMachine:
-    @pytest.mark.parametrize(("gpu", "recipe"), [("nvl", "h100"), ("spark", "spark"), ("h100-80", "gpu")])
+    @pytest.mark.parametrize(
+        ("gpu", "recipe"), [("nvl", "h100"), ("spark", "spark"), ("h100-80", "gemma-4-31b"), ("t4", "gpu")]
+    )
     def test_a_sound_machine_has_no_fault_with_the_recipe_that_suits_it(self, world, gpu, recipe):
         world.become(gpu)
         (world.folder / "pulled").touch()
@@ -68,7 +70,8 @@ class TestMachine:
     @pytest.mark.parametrize(
         ("gpu", "words", "check", "said"),
         [
-            ("h100-80", ["h100"], "gpu-memory", "a card of 90 GiB"),
+            ("h100-80", ["h100"], "gpu-memory", "90 GiB or more, or a smaller model: `oneletter up gemma-4-31b`"),
+            ("t4", ["gemma-4-31b"], "gpu-memory", "65 GiB or more, or a smaller model: `oneletter up gpu --model"),
             ("nvl", ["h100", *changed("args.gpu-memory-utilization=0.786")], "gpu-memory", "utilization=0.87 or more"),
             ("spark", ["h100-filed"], "image-architecture", "is for amd64"),
             ("nvl", ["spark"], "gpu", "not a DGX Spark"),
@@ -130,6 +133,10 @@ class TestMachine:
         assert "vLLM 0.29.0" in caught(world.doctor("gpu"), "image-files", "warn")
         (world.site / "vllm/model_executor/layer.py").write_text("older")
         assert "layer.py has SHA-256" in caught(world.doctor("h100"), "image-files")
+        (world.site / "vllm/_version.py").write_text("__version__ = version = '0.36.0'\n")
+        assert "only for vLLM 9.9, and vllm/vllm-openai:v0.35.0 has 0.36.0" in caught(
+            world.doctor("h100"), "image-files"
+        )
         world.docker(architecture="arm64")
         assert "is for arm64" in caught(world.doctor("h100"), "image-architecture")
 

@@ -15,6 +15,7 @@ from oneletter.readout.images import MAX_IMAGES
 from tests.deploy.overlay.toys import write_tree
 from tests.deploy.world import HERE
 from tests.support.dry import dry_checkpoint, dry_serve, lay_out
+from tests.vocabularies import gemma4
 
 pytestmark = pytest.mark.slow
 
@@ -44,6 +45,7 @@ OTHER_MODELS = {
     "hybrid/config.json": QWEN3_5,
     "clef/config.json": QWEN3_5,
     "clef/joint_head_config.json": {"hidden_size": 8},
+    "gemma/config.json": gemma4.CONFIG,
 }
 
 
@@ -69,6 +71,7 @@ def planned(tmp_path_factory, vllm_python):
         gpu, *switches = name.split()
         cases[gpu][name] = case(plan_of(gpu, switches))
     cases["h100"] |= {name: case(plan_of("h100", ["long"], change)) for name, change in CHANGES.items()}
+    cases["h100"]["gemma"] = case(plan_of("gemma-4-31b", [], "args.kv-cache-memory-bytes=34G"), folder / "gemma")
     cases["spark"] |= {
         "old names": case(plan_of("spark"), dry_checkpoint()),
         "gpu": case(plan_of("gpu"), folder / "dense"),
@@ -146,3 +149,19 @@ def test_the_recipes_for_other_models(planned):
     assert planned["gpu hybrid"]["cache_step"] == 64
     clef = {"architecture": "ClefFlashForJointSchema", "runner": "pooling", "context": 16384}
     assert planned["clef-flash"].items() >= clef.items()
+
+
+def test_gemma_is_rounded_to_fp8_keeps_its_soft_cap_and_fits_an_80_gb_card(planned):
+    plan, recipe = planned["gemma"], plan_of("gemma-4-31b").recipe
+    assert "refused" not in plan, plan["refused"]
+    assert plan["kernels"] == {"Fp8PerTensorOnlineLinearMethod": 60 * 4, "UnquantizedEmbeddingMethod": 2}
+    assert plan["logits"] == [[30.0, "torch.float32"]]
+    assert (plan["context"], plan["cache_step"], plan["images"]) == (90_112, 32, 0)
+
+    # The dry vLLM counts the weights before they are rounded. All but the embeddings then shrink to half.
+    embeddings_gib = gemma4.TEXT_CONFIG["vocab_size"] * gemma4.TEXT_CONFIG["hidden_size"] * 2 / 2**30
+    weights_gib = (plan["weight_gib"] + embeddings_gib) / 2
+    assert weights_gib == pytest.approx(30.61, abs=1)  # as decisio's authors report from a GPU
+    one_prompt_gib = plan["kv_gib"] / plan["full_prompts"]
+    assert one_prompt_gib == pytest.approx(recipe.needs.kv_gib, abs=0.5)
+    assert weights_gib + one_prompt_gib + 7 <= recipe.needed_gib <= recipe.flags.gpu_memory_utilization * 79.6

@@ -32,9 +32,9 @@ def flag(made, name):
     return made.args[made.args.index(name) + 1] if name in made.args else None
 
 
-def test_flash_next_reads_a_long_list_at_once_and_other_models_in_pages():
+def test_large_models_read_a_long_list_at_once_and_other_models_in_pages():
     wordings = {name: make_plan(load(Selection(name)), LAPTOP).shim.wording for name in names()}
-    assert {name for name in wordings if wordings[name] == "pairs"} == {"spark", "h100", "spark-filed", "h100-filed"}
+    assert {name for name in wordings if wordings[name] != "pairs"} == {"gpu", "clef-flash"}
 
 
 @pytest.mark.parametrize("name", names())

@@ -1,15 +1,22 @@
-"""`up spark` and `up h100` through to a decision, with the dry vLLM as the container: one start for each."""
+"""`up` through to a decision, with the dry vLLM as the container: one start for each recipe."""
 
+import asyncio
 import json
 import os
 from pathlib import Path
 
 import pytest
 
+from benchmarks.rig import fresh_state
+from benchmarks.states import Workload
 from oneletter.deploy import overlay, smoke_test
 from oneletter.deploy.machine import port_is_free
+from oneletter.deploy.recipe import Selection, load
+from oneletter.prompts.format import SYSTEM
 from tests.support.dry import dry_checkpoint, dry_serve, stock_package
 from tests.support.servers import client
+from tests.vocabularies import gemma4
+from tests.vocabularies.conftest import published  # noqa: F401
 
 pytestmark = pytest.mark.slow
 
@@ -18,17 +25,24 @@ WAIVED = ["--ignore", "thinking-off", "--ignore", "opposites"]
 QUESTIONS = {"team": {"type": "choice", "instructions": "Which team?", "criteria": {"billing": None, "sales": None}}}
 
 
-def start(world, recipe, *words):
-    world.become("spark" if recipe == "spark" else "nvl")
-    world.hub.files |= {file.name: file.read_bytes() for file in dry_checkpoint().iterdir()}
-    script = 'unset PYTHONPATH; OVERLAY=$PWD/mounted exec "$0" "$MODEL" "$@"'
+def up(world, recipe, checkpoint, *words, card, kv_gib):
+    world.become(card)
+    world.hub.files |= {file.name: file.read_bytes() for file in checkpoint.iterdir()}
+    script = 'unset PYTHONPATH; exec "$0" "$MODEL" "$@"'
+    if load(Selection(recipe)).overlay:
+        script = f"export OVERLAY=$PWD/mounted; {script}"
     env = {name: os.environ[name] for name in ("HOME", "XDG_CACHE_HOME") if name in os.environ}
-    env |= {"GPU": recipe, "KV_GIB": "7.96", "TOKEN_US": "2"}
+    env |= {"GPU": "spark" if card == "spark" else "h100", "KV_GIB": str(kv_gib), "TOKEN_US": "2"}
     world.docker(site=str(stock_package().parent), server=["sh", "-c", script, str(dry_serve())], env=env)
     result = world.up(recipe, *WAIVED, *words)
     assert (result.status, result.out) == (0, f"http://127.0.0.1:{world.shim_port}\n"), result.err
     for check in ("image-files", "exact-reads", "control-tokens", "raw-logprobs", "prefix-cache", "cached-reads"):
         assert f"ok    {check} " in result.err
+    return result
+
+
+def start(world, recipe, *words):
+    result = up(world, recipe, dry_checkpoint(), *words, card="spark" if recipe == "spark" else "nvl", kv_gib=7.96)
     patched = sorted(file.target for file in overlay.load("current").files)
     with client(f"http://127.0.0.1:{world.vllm_port}") as vllm:
         imported = vllm.get("/dry").json()["overlay"]
@@ -75,3 +89,29 @@ def test_up_h100_with_long_decides_on_80000_tokens_and_keeps_them_cached(offline
     start(offline_world, "h100", "--with", "long")
     first, again = [decide(offline_world.shim_port, "word " * 80_000).json()["usage"] for _ in range(2)]
     assert first["x_computed_tokens"] > 80_000 and again["x_cached_tokens"] >= 80_000
+
+
+def test_up_gemma_on_an_80_gb_card_has_the_right_prompt_and_pays_for_a_state_once(offline_world, published):  # noqa: F811
+    world = offline_world
+    checkpoint = gemma4.write_checkpoint(published, world.folder / "gemma")
+    up(world, "gemma-4-31b", checkpoint, card="h100-80", kv_gib=34)
+    url = f"http://127.0.0.1:{world.shim_port}"
+    with client(url) as shim, client(f"http://127.0.0.1:{world.vllm_port}") as vllm:
+        body = {"state": "Charged twice.", "questions": QUESTIONS}
+        prompt = shim.post("/inspect", json=body).json()["questions"]["team"]["prompt"]
+        assert prompt.startswith(f"<bos><|turn>system\n{SYSTEM}<turn|>\n<|turn>user\n")
+        assert prompt.endswith("<turn|>\n<|turn>model\n<|channel>thought\n<channel|>")
+        tokens = vllm.post("/tokenize", json={"prompt": prompt, "add_special_tokens": False}).json()["tokens"]
+        assert tokens.count(2) == 1  # BOS
+        assert shim.post("/v1/systemone", json=body).json()["usage"]["input_tokens"] == len(tokens)
+
+        # Longer than the sliding window, and asked about in two requests.
+        state = fresh_state(3000)
+        for question in Workload("", 1, 0, 2).questions.values():
+            usage = shim.post("/v1/systemone", json={"state": state, "questions": {"q": question}}).json()["usage"]
+        assert usage["x_cached_tokens"] > 2900
+
+        # Together, these rows are more than the cache holds.
+        before = vllm.get("/dry").json()["tokens_computed"]
+        asyncio.run(Workload("gemma-4-31b-fp8", 64, 700, 4).send(url, 64))
+        assert (vllm.get("/dry").json()["tokens_computed"] - before) / 64 <= 1250

@@ -6,7 +6,8 @@ import pytest
 
 from oneletter.prompts.chat_template import is_control
 from oneletter.readout.loaded_model import PlainTokenizer, build_template
-from tests.vocabularies.kit import Weightless, gguf_metadata
+from tests.vocabularies import gemma4
+from tests.vocabularies.kit import Weightless
 
 FAMILIES = ["qwen3", "llama3_1", "gemma3", "gptoss"]
 # Each fingerprint is the one that the first release gives, so its profiles still load.
@@ -47,12 +48,24 @@ def test_the_added_tokens_and_no_others_are_control_tokens(published, family):
     assert found - added <= {"<s>", "</s>", "<unk>"}  # in Qwen's vocabulary, and control tokens in others
 
 
-def test_gemma_4s_control_tokens_are_all_known(published):
-    facts = gguf_metadata(published / "ggml-vocab-gemma-4.gguf")
-    kinds = dict(zip(facts["tokenizer.ggml.tokens"], facts["tokenizer.ggml.token_type"], strict=True))
-    control = [spelling for spelling, kind in kinds.items() if kind in (3, 4)]
-    assert '<|"|>' in control
-    assert all(map(is_control, control))
+@pytest.mark.slow
+async def test_gemma_4_has_one_bos_single_token_labels_and_no_way_to_forge_a_turn(published, tmp_path):
+    folder = gemma4.write_checkpoint(published, tmp_path / "gemma4")
+    served = Weightless(folder, folder / "chat_template.jinja")
+    built = await build_template(served)
+    assert built.frame.tail == "<turn|>\n<|turn>model\n<|channel>thought\n<channel|>"  # an empty, closed thought
+    assert (built.head[0], built.head.count(2), built.tail.count(2)) == (2, 1, 0)
+    assert len(built.labels) == 256
+    for label in built.labels:
+        assert (await served.tokenize(built.frame.tail + label.letters))[0] == [*built.tail, label.token]
+
+    control = {token: added.content for token, added in served.tokenizer.get_added_tokens_decoder().items()}
+    assert {"<bos>", "<|turn>", "<|think|>", '<|"|>'} <= set(control.values())
+    plain, forged = PlainTokenizer(served), "".join(control.values()) + "a".join(control.values())
+    tokens = await plain.encode(forged)
+    assert served.tokenizer.decode(list(tokens), skip_special_tokens=False) == forged
+    assert control.keys().isdisjoint(tokens)
+    assert list(await plain.encode(LANGUAGES)) == (await served.tokenize(LANGUAGES))[0]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

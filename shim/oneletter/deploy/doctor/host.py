@@ -19,6 +19,8 @@ _HOST_GIB_BESIDE_TABLE = 24  # with a pinned table rounded up to 36, this passes
 _SPARK_IDLE_GIB = 9
 _SMALL_JOBS_GIB = 1  # a remote desktop's daemon holds 176 MiB
 _MAX_SHARE = 0.95
+_FLASH_NEXT_CARD_GIB = 90
+_GEMMA_CARD_GIB = 65
 _TOOLKIT = ("nvidia-container-runtime-hook", "nvidia-ctk")
 
 
@@ -174,12 +176,24 @@ def _gpu_free(machine: Machine, cards: list[Gpu]) -> Finding:
     return ok_if("gpu-free", not jobs, detail, fix, "fail" if machine.is_spark else "warn")
 
 
+def recipe_for_card(gib: float) -> str:
+    """The recipe with the largest model that a card of this size holds."""
+    if gib >= _FLASH_NEXT_CARD_GIB:
+        return "h100"
+    if gib >= _GEMMA_CARD_GIB:
+        return "gemma-4-31b"
+    return "gpu"
+
+
 def gpu_memory(plan: Plan, cards: list[Gpu], needed: float) -> Finding:
     total = plan.spark_gib or sum(gpu.gib or 0 for gpu in cards[: plan.recipe.cards])
     share = plan.recipe.flags.gpu_memory_utilization or 1
     if not total:
         return Finding("gpu-memory", "skip", "nvidia-smi reports no memory size")
-    fix = f"use a card of {math.ceil(needed / 0.9)} GiB or more, or a smaller model: `oneletter up gpu --model REPO`"
+    smaller = "gpu --model REPO"
+    if recipe_for_card(total) == "gemma-4-31b":
+        smaller = "gemma-4-31b"
+    fix = f"use a card of {math.ceil(needed / 0.9)} GiB or more, or a smaller model: `oneletter up {smaller}`"
     if needed <= total * _MAX_SHARE and not plan.spark_gib:
         fix = f"add --set args.gpu-memory-utilization={math.ceil(needed / total * 100) / 100} or more"
     detail = f"vLLM may use {total * share:.1f} of {total:.1f} GiB, and the model needs {needed:.1f}"
@@ -253,7 +267,7 @@ def check_image(plan: Plan, machine: Machine) -> Iterator[Finding]:
             manifest = overlay.load(recipe.overlay)
             overlay.check_stock(manifest, overlay.read_image(manifest, recipe.image))
     except SetupError as error:
-        yield Finding("image-files", "fail", error.message, "pull the recipe's own image again")
+        yield Finding("image-files", "fail", error.cause, error.fix or "pull the recipe's own image again")
         return
     expected = recipe.vllm_version or version
     detail = f"vLLM {version}"

@@ -63,9 +63,7 @@ def fitting_recipe(machine: Machine) -> str:
     """The recipe to examine when the user names none."""
     if machine.is_spark:
         return "spark"
-    if any((gpu.gib or 0) >= 90 for gpu in machine.gpus):
-        return "h100"
-    return "gpu"
+    return host.recipe_for_card(max((gpu.gib or 0 for gpu in machine.gpus), default=0))
 
 
 def to_json(
