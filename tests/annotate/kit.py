@@ -4,11 +4,13 @@ import csv
 import json
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 from oneletter import cli
 from oneletter.annotate.queue import LabelQueue
+from oneletter.annotate.sample import Sample
 from oneletter.annotate.sampling import open_source
 from oneletter.progress import SILENT
 from oneletter.schemas.questions_file import read_questions
@@ -49,19 +51,18 @@ def set_up(rows=1000, questions=None):
 def labelling(table="t.csv", out="out.csv", columns=("text",), **more):
     questions = read_questions(Path("q.json"))
     source, columns = open_source(Path(table), Hints(), columns, questions, SILENT)
-    return LabelQueue(source, columns, questions, Path(out), **more)
+    return LabelQueue(Sample(source, columns, questions, Path(out), **more))
 
 
 def label(work, rows, label=truth):
-    """Gives the states that were shown. Only the last label is saved through `record`, which rewrites the file."""
+    """Gives the states that were shown. The file is written once, since each label would rewrite it."""
     states = []
-    for left in reversed(range(rows)):
-        turn = work.next_assignment()
-        states.append(turn.item.state)
-        if left and (outcome := label(states[-1])):
-            turn.item.labels[turn.question] = outcome
-        else:
+    with mock.patch.object(work.sample, "save"):
+        for _ in range(rows):
+            turn = work.next_assignment()
+            states.append(turn.item.state)
             work.record(turn, label(states[-1]))
+    work.sample.save()
     return states
 
 

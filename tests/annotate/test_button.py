@@ -13,32 +13,85 @@ from oneletter.policy.profile import load_profile
 from oneletter.progress import SILENT
 from tests.annotate.kit import FILES, label, labelling, read
 
+ACTION = LabelAction()
+
+
+def open_page(rows, max_error=0.15, profile="p.json", server=None):
+    work = labelling()
+    label(work, rows)
+    return AnnotationApi(work.sample, Config(max_error, Path(profile), os.environ["SHIM_ENCODER"], server), SILENT)
+
+
+async def until(api, holds):
+    async with asyncio.timeout(120):
+        while True:
+            run = (await api.poll(ACTION))["calibration"]
+            if holds(run):
+                return run
+            await asyncio.sleep(0.01)
+
+
+async def ended(api):
+    return await until(api, lambda run: run["state"] != "running")
+
+
+async def press(api):
+    await api.calibrate(ACTION)
+    return await ended(api)
+
 
 async def test_the_button_leaves_a_certificate_that_it_cannot_renew_and_says_so():
-    work, profile = labelling(), Path("p.json")
-    label(work, 200)
-
-    async def press(max_error):
-        config = Config(max_error, profile, os.environ["SHIM_ENCODER"])
-        return await AnnotationApi(work, config, SILENT).calibrate(LabelAction())
-
-    await press(0.15)
-    before = profile.read_bytes()
-    shown = await press(0.001)
-    assert profile.read_bytes() == before
+    assert "oneletter serve" in (await press(open_page(200)))["message"]
+    before = Path("p.json").read_bytes()
+    shown = await press(open_page(0, max_error=0.001))
+    assert Path("p.json").read_bytes() == before
     assert "The earlier certificate stays" in str(shown["questions"])
-    assert "p.json is unchanged" in shown["advice"]
+    assert "p.json is unchanged" in shown["message"]
+
+
+async def test_a_profile_with_no_certificate_is_not_offered_for_serving():
+    api = open_page(60)
+    shown = await press(api)
+    assert "Nothing is certified" in shown["message"] and "serve" not in shown["message"]
+    assert api.report(shown["id"]) == Path("p.html")
+    assert api.report("another é") is None
+
+    assert not shown["outdated"]
+    await api.label(LabelAction(turn=(await api.turn(ACTION))["turn"], outcome="cards"))
+    assert (await ended(api))["outdated"]
+
+
+async def test_a_run_is_stopped_while_the_model_hangs_and_labelling_goes_on(fake, shim_url):
+    api = open_page(40, server=Server(shim_url))
+    fake.paused = True
+    try:
+        first = (await api.calibrate(ACTION))["calibration"]
+        await until(api, lambda _: fake.running)
+        assert (await api.calibrate(ACTION))["calibration"]["id"] == first["id"]
+        assert (await api.label(LabelAction(turn=(await api.turn(ACTION))["turn"], outcome="cards")))["done"] == 41
+        assert (await api.forecast(ACTION))["lines"]
+        await api.stop(ACTION)
+        assert (await ended(api))["state"] == "stopped"
+    finally:
+        fake.paused = False
+    assert not Path("p.json").exists()
+
+
+async def test_a_server_that_never_answers_fails_the_run(fake, shim_url):
+    fake.paused = True
+    try:
+        shown = await press(open_page(40, server=Server(shim_url, timeout_s=0.5)))
+    finally:
+        fake.paused = False
+    assert shown["state"] == "failed" and shim_url in shown["message"]
 
 
 @pytest.mark.parametrize("with_model", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_page_the_command_and_the_library_make_the_same_profile(run, shim_url, with_model):
-    queue = labelling()
-    label(queue, 200)
     server = Server(shim_url) if with_model else None
     steps = "encoder,options-first,read,reread" if with_model else "encoder"
 
-    config = Config(0.15, Path("page.json"), os.environ["SHIM_ENCODER"], server)
-    asyncio.run(AnnotationApi(queue, config, SILENT).calibrate(LabelAction()))
+    asyncio.run(press(open_page(200, profile="page.json", server=server)))
     ended = run(f"calibrate out.csv {FILES} --max-error 15% --steps {steps} --endpoint {shim_url} --out command.json")
     assert ended.code == 0, ended.err
     with oneletter.connect(shim_url) as connection:

@@ -41,7 +41,7 @@ def test_between_two_sizes_every_calibration_is_the_same_one(calibrate):
     assert (calibrate()["measured_rows"], calibrate()["certified"]) == (100, True)
     first = Path("p.json").read_text()
     label(work, 190)
-    work.record(work.next_assignment(work.candidates()), "cards")
+    work.record(work.next_assignment(work.sample.candidates()), "cards")
     rewrite("out.csv", read("out.csv")[::-1])
     write("review.csv", [("text", "team"), *((text(number), "cards") for number in range(2000, 2050))])
     notes = " ".join(calibrate("--review review.csv --holdout 0.2")["notes"])
@@ -68,8 +68,30 @@ def test_a_small_table_is_tested_when_it_ends(calibrate):
     assert not calibrate()["certified"]
     label(work, 1)
     assert calibrate()["certified"]
+
+
+def test_a_table_that_has_grown_is_tested_again_on_its_new_rows_alone(calibrate):
+    set_up(rows=300)
+    old = label(labelling(), 300)
+    tested = calibrate()["measured_rows"]
+    first = Path("p.json").read_text()
+    assert tested > 100
+
+    set_up(rows=303)
+    assert set(label(labelling(), 3)) == set(map(text, range(300, 303)))
+    assert "wait for the next test: 3" in " ".join(calibrate()["notes"])
+    assert Path("p.json").read_text() == first
+
     set_up(rows=1000)
-    assert labelling().next_assignment() is None
+    work = labelling()
+    assert not set(old) & set(label(work, 2 * tested + 4))
+    dataset = read_datasets(open_table(Path("out.csv")), [], work.sample.questions, ["text"])["team"]
+    certifying = {example.state for example in dataset.examples if example.certifying}
+    assert len(certifying) == tested and certifying.isdisjoint(old)
+    assert set(old) <= {example.state for example in dataset.examples}
+    assert dataset.label_progress.filled.risk == pytest.approx(0.01)
+    assert LabelSnapshot.of(work.sample, "team").progress == dataset.label_progress
+    assert calibrate()["certified"] and Path("p.json").read_text() != first
 
 
 def test_a_skipped_certifying_row_counts_as_wrong_and_a_dropped_one_is_missed(calibrate, run):
@@ -80,7 +102,9 @@ def test_a_skipped_certifying_row_counts_as_wrong_and_a_dropped_one_is_missed(ca
     assert "counts as wrong: 2" in calibrate()["notes"][-1]
     after = load_profile(Path("p.json")).questions[0].certificate
     assert (after.bound.rows, after.acted, after.wrong) == (100, before.acted, before.wrong + 2)
-    audited = read_datasets(open_table(Path("out.csv")), [], labelling().questions, ["text"], for_audit=True)["team"]
+    audited = read_datasets(open_table(Path("out.csv")), [], labelling().sample.questions, ["text"], for_audit=True)[
+        "team"
+    ]
     assert (len(audited.examples), [each.label for each in audited.examples].count(NO_LABEL)) == (200, 2)
     rewrite("out.csv", rows[:1] + rows[2:])
     assert "lost row 2" in run(f"calibrate out.csv {FILES} --max-error 15% --steps encoder --out p.json").err
@@ -89,7 +113,7 @@ def test_a_skipped_certifying_row_counts_as_wrong_and_a_dropped_one_is_missed(ca
 def test_the_estimate_comes_from_random_fitting_rows_alone_and_is_near_the_certificate(calibrate):
     def forecast():
         forecaster = Forecaster(load_encoder(os.environ["SHIM_ENCODER"]), 0.15)
-        return forecaster.forecast({"team": LabelSnapshot.of(labelling(), "team")})["team"]
+        return forecaster.forecast({"team": LabelSnapshot.of(labelling().sample, "team")})["team"]
 
     work = labelling()
     label(work, 10)
@@ -100,7 +124,7 @@ def test_the_estimate_comes_from_random_fitting_rows_alone_and_is_near_the_certi
     honest = forecast()
     assert honest.now == pytest.approx(calibrate()["automated"], abs=0.1)
     for _ in range(10):
-        turn = work.next_assignment(work.candidates())
+        turn = work.next_assignment(work.sample.candidates())
         work.record(turn, "cards" if truth(turn.item.state) != "cards" else "loans")
     rewrite("out.csv", [row | {"team": "fraud"} if "certify" in row[DRAWN] else row for row in read("out.csv")])
     assert forecast() == honest

@@ -26,14 +26,14 @@ def test_a_sample_has_one_row_of_each_group_even_when_resumed(column, group):
     write("t.csv", [(column, "text"), *((f"c{number // 5}", text(number)) for number in range(200))])
     label(labelling(group=group), 15)
     work = labelling(group=group)
-    work.draw_up_to(200)
+    work.sample.draw_up_to(200)
     assert sorted(row[column] for row in read("out.csv")) == sorted(f"c{number}" for number in range(40))
 
 
 def test_an_excluded_row_excludes_its_group():
     write("t.csv", [("ticket_id", "text"), *((f"T{number // 5}", text(number)) for number in range(50))])
     write("old.csv", [("ticket_id", "text"), ("T3", "an earlier message")])
-    labelling(excluded=[open_table(Path("old.csv"))]).draw_up_to(50)
+    labelling(excluded=[open_table(Path("old.csv"))]).sample.draw_up_to(50)
     assert sorted(row["ticket_id"] for row in read("out.csv")) == [f"T{number}" for number in range(10) if number != 3]
 
 
@@ -49,7 +49,7 @@ def test_a_sample_is_refused_under_another_question(run):
 
 
 def test_a_sample_with_no_label_yet_takes_the_new_question():
-    labelling().draw_up_to(5)
+    labelling().sample.draw_up_to(5)
     set_up(questions={"team": TEAM | {"instructions": "Who?"}})
     label(labelling(), 2)
     set_up()

@@ -34,13 +34,13 @@ def test_every_move_is_on_disk_at_once_and_a_second_run_goes_on():
     assert [(row["team"], row["mood"], row[DRAWN]) for row in read("out.csv")] == [
         ("cards", "Cross, a little", '1 fit asked {"team": "c119982f", "mood": "5b7f22dc"}'),
         ("", "'=Furious", '2 certify skipped ["team"]'),
-        ("loans", "", "3 fit"),
+        ("loans", "", '3 fit waiting ["mood"]'),
     ]
     work = labelling()
     assert (work.next_assignment().item.state, work.next_assignment().question) == (whole[5], "mood")
     for _ in range(3):
         work.undo()
-    assert [row[DRAWN] for row in read("out.csv")][1] == "2 certify"
+    assert [row[DRAWN] for row in read("out.csv")][1] == '2 certify waiting ["team", "mood"]'
     assert label(work, 6, lambda _: None) == whole[2:]
 
 
@@ -49,7 +49,7 @@ def test_undo_takes_the_row_off_the_disk_and_shows_it_again():
     shown = label(work, 3)
     work.next_assignment()
     work.undo()
-    assert (len(read("out.csv")), work.next_assignment(after_undo=True).item.state) == (2, shown[2])
+    assert (len(read("out.csv")), work.next_assignment().item.state) == (2, shown[2])
 
 
 @pytest.mark.parametrize("out", ["out.csv", "out.xlsx", "out.jsonl"])
@@ -63,7 +63,9 @@ def test_any_text_comes_back_as_the_same_state_and_no_answer_is_shown(out, colum
     table = open_table(Path(out))
     assert table.columns == ("id", "text", "team", DRAWN)
     assert (
-        list(map(States(table, columns, questions=labelling(out=out, columns=columns).questions).of, table.rows()))
+        list(
+            map(States(table, columns, questions=labelling(out=out, columns=columns).sample.questions).of, table.rows())
+        )
         == shown
     )
     assert labelling(out=out, columns=columns).next_assignment() is None
@@ -77,7 +79,7 @@ def test_nobodys_file_is_written_over():
     label(work, 2)
     rewrite("out.csv", [row | {"note": "mine"} for row in read("out.csv")])
     with pytest.raises(UsageError, match="something else has changed"):
-        label(work, 1)
+        work.record(work.next_assignment(), "cards")
     assert not work.next_assignment().item.labels
     label(labelling(), 1)
     assert [row["note"] for row in read("out.csv")] == ["mine", "mine", ""]
@@ -93,14 +95,14 @@ def test_a_picked_row_is_never_one_that_could_certify():
     label(whole, 1000)
     certifying = {row["text"] for row in read("whole.csv") if "certify" in row[DRAWN]}
     work = labelling()
-    wanted = work.candidates()
+    wanted = work.sample.candidates()
     assert len(wanted) > 200 and certifying.isdisjoint(each.state for each in wanted)
     work.record(work.next_assignment(wanted), "cards")
     assert [(row["text"], row[DRAWN]) for row in read("out.csv")] == [
         (wanted[0].state, '1 picked asked {"team": "c119982f"}')
     ]
     write("review.csv", [("text", "team"), *((text(n), truth(text(n))) for n in range(100))])
-    taken, spared = work.add_reviewed(open_table(Path("review.csv")))
+    taken, spared = work.sample.add_reviewed(open_table(Path("review.csv")))
     assert taken > 30 and spared == len(certifying & set(map(text, range(100))))
     label(work, 999 - taken)
     assert {row["text"] for row in read("out.csv") if "certify" in row[DRAWN]} == certifying
@@ -129,12 +131,43 @@ def test_the_workbook_is_the_same_sample_with_drop_downs(run):
 def test_a_sample_of_version_1_is_taken_up():
     shutil.copy(ROOT / "tests/samples/sample-v1.csv", "out.csv")
     work = labelling()
-    assert [(each.mark.purpose, each.labels.get("team")) for each in work.items] == [
+    assert [(each.mark.purpose, each.labels.get("team")) for each in work.sample.items] == [
         ("fit", "cards"),
         ("certify", None),
         ("picked", "loans"),
     ]
-    assert str(work.next_assignment().item.mark) == "4 fit"
+    assert str(work.next_assignment().item.mark) == '4 fit waiting ["team"]'
+
+
+def test_a_teams_sample_of_version_1_is_taken_up():
+    shutil.copy(ROOT / "tests/samples/sample-v1-team.csv", "out.csv")
+    work = labelling()
+    assert [(item.labels.get("team"), item.labellers.get("team")) for item in work.sample.items] == [
+        ("cards", "Ana"),
+        (None, None),
+        (None, "=Bo"),
+        ("loans", "Ana"),
+    ]
+    assert work.next_assignment().item.state == "Hello?"
+    work.sample.save()
+    assert read("out.csv") == read(ROOT / "tests/samples/sample-v1-team.csv")
+
+
+@pytest.mark.parametrize("out", ["out.csv", "out.xlsx"])
+@pytest.mark.parametrize("columns", [["text"], []])
+def test_a_text_that_starts_like_a_guarded_formula_is_asked_once(out, columns):
+    write("t.csv", [["text"], ["'@ana hi"], ["@bo hi"], ["'=1+1"], ["=1+1"], ["''@cy hi"], ["'tis so"]])
+    label(labelling(out=out, columns=columns), 5, lambda _: "cards")
+    assert labelling(out=out, columns=columns).next_assignment() is None
+    with pytest.raises(UsageError, match="not excluded"):
+        labelling(out="audit.csv", columns=columns, excluded=[open_table(Path(out))])
+
+
+def test_json_rows_are_known_again_in_a_csv_file():
+    rows = [{"Subject": f"Hi {number}", "paid": number > 1, "note": None} for number in range(3)]
+    Path("t.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    label(labelling("t.jsonl", columns=[]), 3, lambda _: "cards")
+    assert labelling("t.jsonl", columns=[]).next_assignment() is None
 
 
 def log_line(state, question=TEAM, **options):
@@ -154,7 +187,7 @@ def test_a_decision_log_gives_its_live_states_for_these_questions(form):
     shown = label(work, 6, lambda _: "loans")
     assert (sorted(map(str, shown)), work.next_assignment()) == (sorted(map(str, live)), None)
     table = open_table(Path("out.csv"))
-    assert list(map(States(table, work.columns).of, table.rows())) == shown
+    assert list(map(States(table, work.sample.columns).of, table.rows())) == shown
 
 
 def test_states_that_a_csv_file_would_change_are_refused():

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from oneletter.annotate.queue import LabelQueue
+from oneletter.annotate.sample import Sample
 from oneletter.calibrate.dataset import read_datasets
 from oneletter.errors import UsageError
 from oneletter.schemas.questions_file import read_questions
@@ -19,7 +19,7 @@ def learnt_by_calibrate(table, review, questions):
 
 
 def learnt_by_label(table, review, questions):
-    labelling = LabelQueue(table, [], questions, Path("sample.csv"))
+    labelling = Sample(table, [], questions, Path("sample.csv"))
     labelling.add_reviewed(review)
     return [entry.state for entry in labelling.items]
 

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from oneletter.annotate.api import AnnotationApi, Config, page_app
+from oneletter.annotate.api import AnnotationApi, Config
+from oneletter.annotate.app import page_app
 from oneletter.calibrate import outputs
 from oneletter.policy.profile import load_profile
 from oneletter.progress import SILENT
@@ -26,7 +27,9 @@ def serve(tmp_path, monkeypatch):
     monkeypatch.setattr(outputs, "write_report", lambda *_: None)
     aim = Config(0.15, Path("p.json"), str(write_encoder(tmp_path / "encoder")))
     with ExitStack() as stack:
-        yield lambda key=None: stack.enter_context(running(page_app(AnnotationApi(labelling(), aim, SILENT), key)))
+        yield lambda key=None: stack.enter_context(
+            running(page_app(AnnotationApi(labelling().sample, aim, SILENT), key))
+        )
 
 
 def saved(page, rows):

@@ -14,6 +14,7 @@ import pytest
 
 import oneletter
 from oneletter.annotate.queue import LabelQueue
+from oneletter.annotate.sample import Sample
 from oneletter.cli import main
 from oneletter.prompts.answers import build_answer
 from oneletter.schemas.questions_file import read_questions
@@ -174,18 +175,26 @@ def test_calibrate_then_batch_audit_and_count_with_the_profiles_own_questions(ru
 
 
 @pytest.mark.parametrize("out", ["sample.csv", "sample.jsonl", "sample.xlsx"])
-def test_a_sample_keeps_a_row_whose_tags_are_partly_labelled(run, out):
+def test_a_sample_takes_a_rows_tags_at_once(run, out):
     write("in.csv", labelled(range(20)))
 
     def open_queue():
         table = open_table(Path("in.csv")).select([0])
-        return LabelQueue(table, ["text"], read_questions(Path("q.json")), Path(out))
+        return LabelQueue(Sample(table, ["text"], read_questions(Path("q.json")), Path(out)))
 
     queue = open_queue()
-    for outcome in ["no", "no", "no", "no", "yes", None, "no"]:
+    for outcome in [[], None, ["cards", "fraud"], ["loans"]]:
         queue.record(queue.next_assignment(), outcome)
-    assert [item.labels for item in open_queue().items] == [item.labels for item in queue.items]
-    assert open_queue().current().question == "topics.fraud"
+    open_queue().undo()
+    queue = open_queue()
+    assert [[tag for tag, label in item.labels.items() if label == "yes"] for item in queue.sample.items] == [
+        [],
+        [],
+        ["topics.cards", "topics.fraud"],
+        [],
+    ]
+    assert [len(item.labels) for item in queue.sample.items] == [4, 0, 4, 0]
+    assert queue.next_assignment() == (queue.sample.items[3], "topics")
     assert open_table(Path(out)).columns[:-1] == ("text", "topics")
 
     Path("q.json").write_text(json.dumps({"topics": {"type": "tags", "criteria": [*TOPICS, "new"]}}))

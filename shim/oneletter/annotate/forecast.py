@@ -10,21 +10,24 @@ from typing import Self
 
 import numpy as np
 
-from oneletter.annotate.queue import LabelQueue
+from oneletter.annotate.sample import Sample
 from oneletter.annotate.sampling import SampledRow
 from oneletter.calibrate.cascade_search import CalibrationConfig, fit_cascade
 from oneletter.calibrate.linear_probe import QuestionEmbeddings, fit_encoder
-from oneletter.calibrate.misses import rows_of
+from oneletter.calibrate.misses import MissTarget, rows_of
 from oneletter.calibrate.predictions import SKIPPED, CalibrationData, Predictions
 from oneletter.calibrate.risk_control import LabelProgress, Round, alpha_spending, rows_needed
 from oneletter.calibrate.thresholds import certify_steps, plan_steps
 from oneletter.files import digest
 from oneletter.policy.encoder import CachingEncoder, Encoder
 from oneletter.report.blocks import as_percent
+from oneletter.schemas.levels import outcome_names
 from oneletter.schemas.request import Question, Text
+from oneletter.tables.layouts import reached_marks
 
 _MIN_LABELS = 20
 _TESTS_AHEAD = 3
+_TESTS_AHEAD_FOR_RARE_ROWS = 8
 _BOOTSTRAP_DRAWS = 40
 _MIN_GAIN = 0.05  # a later test is worth mentioning if it automates this much more
 
@@ -45,21 +48,34 @@ class LabelSnapshot:
     picked: Labelled
     progress: LabelProgress
     total_certifying: int | None
+    is_held_back: bool = False
+    """Whether a larger test has its labels, but for a row that still waits."""
 
     @classmethod
-    def of(cls, queue: LabelQueue, name: str) -> Self:
-        progress = queue.progress(name)
-        labelled = [item for item in queue.items if name in item.labels]
-        fitting = [item for item in labelled if item.mark.purpose == "fit"]
+    def of(cls, sample: Sample, name: str) -> Self:
+        """It has the rows that `calibrate` would reach in the file."""
+        labelled = {item.mark.place for item in sample.items if name in item.labels}
+        marks = reached_marks(name, [item.mark for item in sample.items], labelled)
+        progress = LabelProgress.of(marks)
+        reached = [sample.items[mark.place - 1] for mark in marks]
+        drawn_to_fit = [item for item in reached if item.mark.purpose == "fit"]
+        fitting = [item for item in drawn_to_fit if name in item.labels]
+        picked = [item for item in sample.items if item.mark.purpose == "picked" and name in item.labels]
+        without_gaps = LabelProgress.of([item.mark for item in sample.items if item.is_done(name)])
         return cls(
-            question=queue.questions[name],
+            question=sample.questions[name],
             fitting=[(item.state, item.labels[name]) for item in fitting],
             fitting_in_test=sum(progress.uses(item.mark) for item in fitting),
-            skipped=[item.state for item in queue.items if item.mark.purpose == "fit" and name in item.mark.skipped],
-            picked=[(item.state, item.labels[name]) for item in labelled if item.mark.purpose == "picked"],
+            skipped=[item.state for item in drawn_to_fit if name not in item.labels],
+            picked=[(item.state, item.labels[name]) for item in picked],
             progress=progress,
-            total_certifying=queue.total_certifying,
+            total_certifying=sample.total_certifying,
+            is_held_back=(without_gaps.until or 0) > max((mark.place for mark in marks), default=0),
         )
+
+    def coming_tests(self, count: int) -> list[Round]:
+        tests = alpha_spending(self.total_certifying, self.progress.first)
+        return list(islice((test for test in tests if test.rows > self.progress.certifying), count))
 
     @property
     def can_suggest(self) -> bool:
@@ -74,10 +90,16 @@ class Forecast:
     later: float | None = None
     more_labels: int | None = None
     rare: str | None = None
-    """What a bound on misses needs, where a lack of its rows is why nothing is automated."""
+    """How many rows a bound on misses has and needs, where the next test will have too few."""
+    is_held_back: bool = False
 
     def describe(self, max_error: float) -> str:
-        return "; ".join(filter(None, [self._describe_shares(max_error), self.rare]))
+        shares = self._describe_shares(max_error)
+        if self.is_held_back:
+            shares = "the next test waits for an earlier row that is still open"
+        if self.rare:
+            return f"{shares}. {self.rare}"
+        return shares
 
     def _describe_shares(self, max_error: float) -> str:
         at_error = f"at {as_percent(max_error)} error"
@@ -118,16 +140,16 @@ class Forecaster:
         for name, snapshot in snapshots.items():
             config = CalibrationConfig(self._max_error, max_miss=self._max_miss.get(name, {}))
             forecast = self._forecast_question(snapshot, config)
-            if not forecast.now and not forecast.later:
-                forecast = replace(forecast, rare=_rare_rows_needed(snapshot, config))
-            forecasts[name] = forecast
+            rare = _describe_rare_rows(snapshot, config)
+            forecasts[name] = replace(forecast, rare=rare, is_held_back=snapshot.is_held_back)
         return forecasts
 
     def suggest(
         self, snapshots: Mapping[str, LabelSnapshot], rows: Sequence[SampledRow]
     ) -> list[tuple[SampledRow, dict[str, str]]]:
-        """Each row with its likeliest label for every question, the least sure row first."""
-        if not rows or not all(snapshot.can_suggest for snapshot in snapshots.values()):
+        """Each row with its likeliest label for every question that has enough labels, the least sure row first."""
+        snapshots = {name: snapshot for name, snapshot in snapshots.items() if snapshot.can_suggest}
+        if not rows or not snapshots:
             return []
         vectors = self._encoder.embed([row.state for row in rows])
         confidence = np.ones(len(rows))
@@ -149,9 +171,8 @@ class Forecaster:
         if progress.filled:
             now = self._share_automated(snapshot, snapshot.fitting[: snapshot.fitting_in_test], progress.filled, config)
 
-        coming = (test for test in alpha_spending(snapshot.total_certifying) if test.rows > progress.certifying)
         forecasts = []
-        for test in islice(coming, _TESTS_AHEAD):
+        for test in snapshot.coming_tests(_TESTS_AHEAD):
             later = self._share_automated(snapshot, snapshot.fitting, test, config)
             forecasts.append(Forecast(now, later, progress.labels_to(test)))
             if later and later >= (now or 0) + _MIN_GAIN:
@@ -216,20 +237,37 @@ def _bootstrap_share(
     return int(np.quantile(shares, 0.25) * 20) / 20  # rounded down to 5%, since it is no more exact than that
 
 
-def _rare_rows_needed(snapshot: LabelSnapshot, config: CalibrationConfig) -> str | None:
-    """What a bound on misses needs, if the next test looks set to have too few of its rows."""
+def _describe_rare_rows(snapshot: LabelSnapshot, config: CalibrationConfig) -> str | None:
+    """For each bound on misses that the next test looks set to have too few rows for, what it has and needs."""
     test = snapshot.progress.ahead or snapshot.progress.filled
-    if test is None or not _is_enough(snapshot.fitting):
+    if test is None or len(snapshot.fitting) < _MIN_LABELS:
         return None
     outcomes = snapshot.question.outcomes
+    names = list(outcome_names(snapshot.question).values())
     labels = np.array([outcomes.index(label) for _, label in snapshot.fitting])
+    sentences = []
     for target in config.goal(outcomes, labels, test.rows).misses:
+        found = int(target.rows(labels).sum())
+        share = found / len(labels)
         needed = rows_needed(target.max_miss, test.risk)
-        expected = target.rows(labels).mean() * test.rows
-        if expected < needed:
-            rows = rows_of(target.options(outcomes))
-            return f"a test needs {needed} of {rows} to bound their misses, and this one will have about {expected:.0f}"
-    return None
+        if share * test.rows >= needed:
+            continue
+        rows = rows_of(target.options(names))
+        sentences.append(
+            f"To miss at most {as_percent(target.max_miss)}, a test needs {needed} of {rows}. "
+            f"This half has {found} in {len(labels):,}, so the test will have about {share * test.rows:.0f}."
+        )
+        if found:
+            sentences.append(_describe_labels_to_go(snapshot, target, share))
+    return " ".join(sentences) or None
+
+
+def _describe_labels_to_go(snapshot: LabelSnapshot, target: MissTarget, share: float) -> str:
+    """`share` is that of the target's rows among all."""
+    for test in snapshot.coming_tests(_TESTS_AHEAD_FOR_RARE_ROWS):
+        if share * test.rows >= rows_needed(target.max_miss, test.risk):
+            return f"At that rate, it takes about {snapshot.progress.labels_to(test):,} more labels."
+    return "At that rate, this table has too few."
 
 
 def _concatenate(first: Predictions, second: Predictions) -> Predictions:

@@ -1,235 +1,189 @@
-"""The queue of rows that wait for a label: which comes next, and what labelling, skipping and undoing do."""
+"""The queue of rows that wait for a label: who gets which, and what labelling, skipping and undoing do."""
 
-from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
+from itertools import chain
 from typing import NamedTuple
 
-from oneletter.annotate.sampling import Population, SampledRow
-from oneletter.annotate.store import Item, LabelStore
-from oneletter.calibrate.groups import IdColumns, Ids
-from oneletter.calibrate.risk_control import LabelProgress
+from oneletter.annotate.leases import Assignment, Labeller, Leases, assignment_id
+from oneletter.annotate.sample import Sample
+from oneletter.annotate.sampling import SampledRow
+from oneletter.annotate.store import Item
 from oneletter.errors import UsageError
-from oneletter.policy.row_hashes import duplicate_key
-from oneletter.schemas.request import Question, Text
-from oneletter.schemas.tags import by_column
-from oneletter.tables.labels import labelled_rows
-from oneletter.tables.layouts import Mark, Purpose, aligned, is_answered
-from oneletter.tables.state import States
-from oneletter.tables.table import Table
+from oneletter.schemas.tags import TagSet, by_column
+from oneletter.tables.cells import fold
 
-_MAX_CANDIDATES = 600
+_MAX_UNSAVED_ROWS = 100  # more than a team has open at once
+_ANONYMOUS = Labeller()
+
+Outcome = str | list[str] | None
+"""An option, the tags that apply, or None for a skip."""
 
 
-class Assignment(NamedTuple):
-    """One question to answer about one row."""
+class Move(NamedTuple):
+    """A label or a skip, which its labeller may undo."""
 
-    item: Item
-    question: str
+    assignment: Assignment
+    labeller: Labeller
+    earlier: dict[str, str]
+    """The labels that some of its tags had before."""
 
 
 class LabelQueue:
-    """Draws rows from `source` into the sample at `out`, and resumes a sample that is there."""
+    def __init__(self, sample: Sample) -> None:
+        self.sample = sample
+        self.leases = Leases()
+        self.revision = 0
+        """Counts the changes to the labels in this run."""
+        self._by_column = by_column(sample.questions)
+        self._history = [
+            Move(assignment, Labeller(item.labellers.get(assignment.question, "")), {})
+            for item in sample.items
+            for assignment in self._assignments(item)
+            if self.is_done(assignment)
+        ]
 
-    def __init__(
-        self,
-        source: Table,
-        columns: Sequence[str],
-        questions: Mapping[str, Question],
-        out: Path,
-        *,
-        seed: int = 0,
-        excluded: Sequence[Table] = (),
-        group: str | None = None,
-    ) -> None:
-        self.path = out
-        self.columns = columns
-        self.questions = questions
-        self.group = group
-        self._store = LabelStore(out, source, columns, questions)
-        self.items = self._store.items
-        source = self._store.source
-        self._population = Population(source, States(source, columns, questions=questions), group)
-        self._history = [Assignment(item, name) for item in self.items for name in questions if item.is_done(name)]
-        self._taken_this_run: dict[Item, SampledRow] = {}
-        self._waiting = deque(self._draw(seed, excluded))
+    def is_done(self, assignment: Assignment) -> bool:
+        return all(map(assignment.item.is_done, self._ids(assignment)))
 
-        if not self.items and not self._waiting:
-            if excluded:
-                raise UsageError(f"{source.path} has no rows with a text that is not excluded")
-            raise UsageError(f"{source.path} has no rows with a text")
-        self._store.check_can_hold(self._waiting)
+    def next_assignment(
+        self, preferred: Sequence[SampledRow] = (), labeller: Labeller = _ANONYMOUS
+    ) -> Assignment | None:
+        """Lease out the rest of the labeller's own row, or else the first open row that nobody has.
 
-    def current(self) -> Assignment | None:
-        """The first question in the sample that is neither labelled nor skipped."""
-        for item in self.items:
-            for name in self.questions:
-                if not item.is_done(name):
-                    return Assignment(item, name)
+        If there is none, the sample grows by a row, which is one of the `preferred` if it can be.
+        """
+        assignment = self._first_free(labeller)
+        if assignment is None:
+            item = self.sample.grow(preferred)
+            if item is None:
+                return None
+            assignment = Assignment(item, next(iter(self._by_column)))
+        self._hand_out(assignment, labeller)
+        return assignment
+
+    def find(self, wanted: str, labeller: Labeller) -> Assignment | None:
+        """The assignment with that id, whoever has it now.
+
+        The last rows that were out before a restart are not in the file. They are the draw's next, and are taken again.
+        """
+        held = self.leases.held_by(labeller)
+        if held and held.id == wanted:
+            return held
+        for item in reversed(self.sample.items):
+            for assignment in self._assignments(item):
+                if assignment.id == wanted:
+                    return assignment
+        for count, row in enumerate(self.sample.upcoming(_MAX_UNSAVED_ROWS), 1):
+            if any(assignment_id(row.state, name, picked=False) == wanted for name in self._by_column):
+                for _ in range(count):
+                    self.sample.grow()
+                    self._mark_waiting(self.sample.items[-1])
+                return self.find(wanted, labeller)
         return None
 
-    def next_assignment(self, preferred: Sequence[SampledRow] = (), *, after_undo: bool = False) -> Assignment | None:
-        """The current assignment. If there is none, a new row joins the sample first.
+    def renew(self, shown: str, labeller: Labeller) -> None:
+        """Keep the labeller's lease. If it has lapsed, take it again on the assignment that their page shows."""
+        assignment = self.leases.held_by(labeller) or self.find(shown, labeller)
+        if assignment and not self.is_done(assignment):
+            self._hand_out(assignment, labeller)
 
-        That is the first `preferred` row that still waits, or else the draw's next row. After an undo, the same row
-        comes back whatever is preferred.
-        """
-        unlabelled = self._count_shown_only()
-        if after_undo:
-            unlabelled -= 1
-        for _ in range(unlabelled):
-            self._put_back_last()
+    def release(self, labeller: Labeller) -> None:
+        """End a lease, so that its row goes to the next person."""
+        self.leases.end(labeller)
+        self.sample.shrink(keep={lease.assignment.item for lease in self.leases.of_others(labeller)})
 
-        if not self.current() and self._waiting:
-            picked = self._first_waiting(preferred)
-            self._take(picked or self._waiting[0], picked=picked is not None)
-        return self.current()
-
-    def record(self, assignment: Assignment, outcome: str | None) -> None:
+    def record(self, assignment: Assignment, outcome: Outcome, labeller: Labeller = _ANONYMOUS) -> None:
         """Give a label, or skip with None. It is on disk when this returns."""
-        item, name = assignment
+        item = assignment.item
+        earlier = {name: item.labels[name] for name in self._ids(assignment) if name in item.labels}
         if outcome is None:
-            self._update(item, item.labels, (*item.mark.skipped, name))
-        elif outcome in self.questions[name].outcomes:
-            self._update(item, item.labels | {name: outcome}, item.mark.skipped)
+            skipped = [name for name in self._ids(assignment) if name not in earlier]
+            self._update(assignment, earlier, skipped, labeller.name)
         else:
-            raise UsageError(f"that is not one of the options of {name!r}", "reload the page")
-        self._history.append(assignment)
+            self._update(assignment, self._as_labels(assignment.question, outcome), [], labeller.name)
+        self._history.append(Move(assignment, labeller, earlier))
+        self.leases.grant(labeller, assignment)
 
-    def undo(self) -> None:
-        if not self._history:
+    def last_move(self, labeller: Labeller = _ANONYMOUS) -> Move | None:
+        """The latest move under the labeller's name. Those of another page that is in use may be a namesake's."""
+        other_tabs = {lease.labeller.tab for lease in self.leases.of_others(labeller)}
+        for move in reversed(self._history):
+            if fold(move.labeller.name) == fold(labeller.name) and move.labeller.tab not in other_tabs:
+                return move
+        return None
+
+    def undo(self, labeller: Labeller = _ANONYMOUS) -> None:
+        """Take back the labeller's last move, and give them that assignment again."""
+        move = self.last_move(labeller)
+        if move is None:
             return
-        item, name = self._history[-1]
-        labels = {other: label for other, label in item.labels.items() if other != name}
-        skipped = tuple(other for other in item.mark.skipped if other != name)
-        self._update(item, labels, skipped)
-        self._history.pop()
+        self._update(move.assignment, move.earlier, [], "")
+        self._history.remove(move)
+        self.leases.grant(labeller, move.assignment)
 
-    @property
-    def can_undo(self) -> bool:
-        return bool(self._history)
-
-    def candidates(self) -> list[SampledRow]:
-        """Rows that active learning may pick: the fitting rows that the draw would reach last."""
-        fitting = [row for row in self._waiting if row.purpose == "fit"]
-        later_half = fitting[len(fitting) // 2 :]
-        return later_half[-_MAX_CANDIDATES:]
-
-    def progress(self, question: str) -> LabelProgress:
-        return LabelProgress.of([item.mark for item in self.items if item.is_done(question)])
-
-    @property
-    def total_certifying(self) -> int | None:
-        """How many certifying rows there will be in all. None if the draw does not reach the table's end."""
-        rows: list[Mark | SampledRow] = [*(item.mark for item in self.items), *self._waiting]
-        if not any(row.last for row in rows):
+    def outcome_of(self, assignment: Assignment, labels: Mapping[str, str]) -> Outcome:
+        """What these labels, which are by question id, say for the assignment."""
+        question = self._by_column[assignment.question]
+        if not isinstance(question, TagSet):
+            return labels.get(assignment.question)
+        if not any(name in labels for name in question.ids.values()):
             return None
-        return sum(row.purpose == "certify" for row in rows)
+        return [tag for tag, name in question.ids.items() if labels.get(name) == "yes"]
 
-    def draw_up_to(self, rows: int) -> None:
-        """Grow the sample to this many random rows, and write it with their labels empty for people to fill in."""
-        while self._waiting and len(self._random_items()) < rows:
-            self._take(self._waiting[0], picked=False)
-        self._taken_this_run.clear()
-        self._store.save(self.items)
+    def _assignments(self, item: Item) -> list[Assignment]:
+        return [Assignment(item, name) for name in self._by_column]
 
-    def add_reviewed(self, review: Table) -> tuple[int, int]:
-        """Add a review file's labelled rows as picked rows.
+    def _ids(self, assignment: Assignment) -> list[str]:
+        """The ids of the questions that an assignment answers."""
+        question = self._by_column[assignment.question]
+        if isinstance(question, TagSet):
+            return list(question.ids.values())
+        return [assignment.question]
 
-        Returns how many were added, and how many were left out because a test must be free to draw them.
-        """
-        if any(is_answered(review, name) for name in by_column(self.questions)):
-            raise UsageError(f"{review.path} holds a model's answers", "give the review file that people filled in")
-        review = aligned(review, self._population.table, self.columns, by_column(self.questions))
-        rows = list(labelled_rows(review, self.questions, self.columns, partial=True))
-        in_sample = {duplicate_key(item.state) for item in self.items}
+    def _as_labels(self, name: str, outcome: str | list[str]) -> dict[str, str]:
+        question = self._by_column[name]
+        if isinstance(question, TagSet):
+            if isinstance(outcome, list) and set(outcome) <= question.ids.keys():
+                return {tag_id: "yes" if tag in outcome else "no" for tag, tag_id in question.ids.items()}
+        elif isinstance(outcome, str) and outcome in question.outcomes:
+            return {name: outcome}
+        raise UsageError(f"that is not one of the options of {name!r}", "reload the page")
 
-        added = left_out = 0
-        for row, state, labels in rows:
-            key = duplicate_key(state)
-            if not labels or key in in_sample:
-                continue
-            if self._population.purpose_of(state) == "certify":
-                left_out += 1
-                continue
-            unlabelled = tuple(name for name in self.questions if name not in labels)
-            item = self._store.make_item(review, row, state, Mark(len(self.items) + 1, "picked", skipped=unlabelled))
-            item.labels = labels
-            self.items.append(item)
-            in_sample.add(key)
-            added += 1
+    def _first_free(self, labeller: Labeller) -> Assignment | None:
+        others = [lease.assignment for lease in self.leases.of_others(labeller)]
+        held = self.leases.held_by(labeller)
+        if held and not self.is_done(held):
+            return held
+        own = [option for option in self._assignments(held.item) if option not in others] if held else []
+        out = {assignment.item for assignment in others}
+        free = (option for item in self.sample.items if item not in out for option in self._assignments(item))
+        return next((option for option in chain(own, free) if not self.is_done(option)), None)
 
-        taken = {self._population.group_of(item.state) for item in self.items}
-        self._waiting = deque(row for row in self._waiting if self._population.group_of(row.state) not in taken)
-        if added:
-            self._store.save(self.items)
-        return added, left_out
+    def _hand_out(self, assignment: Assignment, labeller: Labeller) -> None:
+        self.leases.grant(labeller, assignment)
+        self._mark_waiting(assignment.item)
 
-    def _draw(self, seed: int, excluded: Sequence[Table]) -> list[SampledRow]:
-        first: Purpose = "fit"
-        earlier = self._random_items()
-        if earlier and earlier[-1].mark.purpose == "fit":
-            first = "certify"
-        taken = [item.state for item in self.items]
-        drawn = self._population.draw(seed, taken, self._rows_of(excluded), first)
-        if any(item.mark.last for item in self.items):  # after the last test, the sample is closed
-            return []
-        return drawn
+    def _mark_waiting(self, item: Item) -> None:
+        """Mark the row's open questions, so that no reader of the file takes them for skipped."""
+        not_asked = [name for name in item.mark.waiting if name not in self.sample.questions]
+        unanswered = [name for name in self.sample.questions if not item.is_done(name)]
+        item.mark = replace(item.mark, waiting=(*not_asked, *unanswered))
 
-    def _rows_of(self, tables: Sequence[Table]) -> Iterator[tuple[Text, Ids]]:
-        for table in tables:
-            states = States(table, self.columns, questions=self.questions)
-            ids = IdColumns(table, self.group, required=False)
-            for row in table.rows():
-                yield states.of(row), ids.of(row)
-
-    def _random_items(self) -> list[Item]:
-        return [item for item in self.items if item.mark.purpose != "picked"]
-
-    def _first_waiting(self, rows: Sequence[SampledRow]) -> SampledRow | None:
-        if not rows:
-            return None
-        waiting = {id(row) for row in self._waiting}
-        return next((row for row in rows if id(row) in waiting), None)
-
-    def _take(self, sampled: SampledRow, *, picked: bool) -> None:
-        """Move a waiting row to the end of the sample."""
-        position = next(index for index, row in enumerate(self._waiting) if row is sampled)
-        del self._waiting[position]
-        purpose = "picked" if picked else sampled.purpose
-        mark = Mark(len(self.items) + 1, purpose, sampled.last)
-        item = self._store.make_item(self._population.table, sampled.row, sampled.state, mark)
-        self.items.append(item)
-        self._taken_this_run[item] = sampled
-
-    def _put_back_last(self) -> None:
-        """A random row returns to the front of the queue. A picked row goes to the back, but not after the last."""
-        item = self.items.pop()
-        sampled = self._taken_this_run.pop(item)
-        if item.mark.purpose != "picked":
-            self._waiting.appendleft(sampled)
-        elif self._waiting and self._waiting[-1].last:
-            self._waiting.insert(len(self._waiting) - 1, sampled)
-        else:
-            self._waiting.append(sampled)
-
-    def _count_shown_only(self) -> int:
-        """How many rows at the end of the sample came up in this run and have no label. They are not saved."""
-        count = 0
-        for item in reversed(self.items):
-            if not item.is_blank or item not in self._taken_this_run:
-                break
-            count += 1
-        return count
-
-    def _update(self, item: Item, labels: dict[str, str], skipped: tuple[str, ...]) -> None:
-        """Change an item and save the sample. If saving fails, the item is as it was."""
-        old_labels, old_mark = item.labels, item.mark
-        item.labels = labels
-        item.mark = replace(item.mark, skipped=skipped)
+    def _update(self, assignment: Assignment, labels: dict[str, str], skipped: Sequence[str], name: str) -> None:
+        """Replace an assignment's answer, and save the sample. If saving fails, the item is as it was."""
+        item, column = assignment
+        ids = self._ids(assignment)
+        before = item.labels, item.mark, item.labellers
+        item.labels = {other: label for other, label in item.labels.items() if other not in ids} | labels
+        item.mark = replace(item.mark, skipped=(*(other for other in item.mark.skipped if other not in ids), *skipped))
+        item.labellers = {other: labeller for other, labeller in item.labellers.items() if other != column}
+        if name:
+            item.labellers[column] = name
+        self._mark_waiting(item)
         try:
-            self._store.save(self.items[: len(self.items) - self._count_shown_only()])
+            self.sample.save()
         except BaseException:
-            item.labels, item.mark = old_labels, old_mark
+            item.labels, item.mark, item.labellers = before
             raise
+        self.revision += 1

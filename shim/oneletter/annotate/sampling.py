@@ -22,7 +22,7 @@ from oneletter.replay import Log
 from oneletter.schemas.log import OPENING
 from oneletter.schemas.request import Question, Text
 from oneletter.schemas.tags import by_column
-from oneletter.tables.cells import Cell, as_json, fold
+from oneletter.tables.cells import Cell, as_json, as_text, fold, is_empty, unguard
 from oneletter.tables.layouts import Purpose, answer_columns, is_review, is_sample
 from oneletter.tables.read import open_table
 from oneletter.tables.state import States
@@ -52,15 +52,14 @@ class Population:
         self._states = states
         self._ids = IdColumns(table, group)
         self._groups: dict[str, str] = {}
-        """By a state's `duplicate_key`."""
+        """By a state's `match_key`."""
 
     def purpose_of(self, state: Text) -> Purpose:
         """This follows from the row's group, so a test never misses a row because it was picked to learn from."""
         return _purpose(self.group_of(state))
 
     def group_of(self, state: Text) -> str:
-        key = duplicate_key(state)
-        return self._groups.get(key, key)
+        return self._groups.get(match_key(state)) or duplicate_key(state)
 
     def draw(
         self, seed: int, taken: Iterable[Text], excluded: Iterable[tuple[Text, Ids]] = (), first: Purpose = "fit"
@@ -93,24 +92,31 @@ class Population:
     def _find_groups(self, excluded: Iterable[tuple[Text, Ids]]) -> dict[str, int]:
         """Group the table. For each group with no excluded row, give the position of the row that stands for it."""
         keys: list[str] = []
+        match_keys: list[str] = []
+        excluded_keys: set[str] = set()
 
-        def own_rows() -> Iterator[tuple[Text, Ids]]:
+        def all_rows() -> Iterator[tuple[Text, Ids]]:
             for row, state in self._askable_rows():
                 keys.append(duplicate_key(state))
+                match_keys.append(match_key(state))
                 yield state, self._ids.of(row)
+            for state, ids in excluded:
+                excluded_keys.add(match_key(state))
+                yield state, ids
 
-        groups = find_groups(chain(own_rows(), excluded))
+        groups = find_groups(all_rows())
         excluded_groups = set(groups[len(keys) :])
+        excluded_groups.update(group for group, key in zip(groups, match_keys, strict=False) if key in excluded_keys)
         by_lot = sorted(range(len(keys)), key=lambda position: digest([groups[position], keys[position]]))
         positions: dict[str, int] = {}
         for position in by_lot:
-            group, key = groups[position], keys[position]
+            group, key = groups[position], match_keys[position]
             # Several threads can have one short text. It is drawn for one of them at most.
             if group not in positions and group not in excluded_groups and key not in self._groups:
                 positions[group] = position
                 self._groups[key] = group
         for position in by_lot:
-            self._groups.setdefault(keys[position], groups[position])
+            self._groups.setdefault(match_keys[position], groups[position])
         return positions
 
     def _askable_rows(self) -> Iterator[tuple[Row, Text]]:
@@ -118,6 +124,17 @@ class Population:
             state = self._states.of(row)
             if not result_without_asking(state):
                 yield row, state
+
+
+def match_key(state: Text) -> str:
+    """A hash that is the same for a row in its table and for that row as it is read back from a sample.
+
+    A CSV file loses the apostrophe of `'@name`, the case of a JSON key, and the type of a value.
+    """
+    if not isinstance(state, dict):
+        return duplicate_key(unguard(as_text(state)))
+    filled = {fold(name): unguard(as_text(value)) for name, value in state.items() if not is_empty(value)}
+    return duplicate_key(filled)
 
 
 def _purpose(key: str) -> Purpose:

@@ -12,9 +12,9 @@ from oneletter.files import file_hash
 from oneletter.progress import Progress
 from oneletter.schemas.request import Question, Text
 from oneletter.schemas.tags import TagSet, by_column
-from oneletter.tables.cells import Cell, Formatted, fold
+from oneletter.tables.cells import Cell, Formatted, fold, unguard
 from oneletter.tables.labels import label_choices, label_names, labelled_rows
-from oneletter.tables.layouts import DRAWN, Mark, is_sample, marks_of
+from oneletter.tables.layouts import DRAWN, LABELLER, Mark, is_sample, marks_of
 from oneletter.tables.read import open_table
 from oneletter.tables.table import Row, Table
 from oneletter.tables.tags import tags_cell
@@ -31,6 +31,8 @@ class Item:
     state: Text
     mark: Mark
     labels: dict[str, str] = field(default_factory=dict)
+    labellers: dict[str, str] = field(default_factory=dict)
+    """Who labelled or skipped, by the question's column."""
 
     def is_done(self, question: str) -> bool:
         """Whether the question was labelled or skipped."""
@@ -42,7 +44,10 @@ class Item:
 
 
 class LabelStore:
-    """The file has the source's columns, any that someone has added, a column for each question, and the marks."""
+    """The file has the source's columns, any that someone has added, a column for each question, and the marks.
+
+    Once a label has a name to it, each question also has a column of labellers.
+    """
 
     def __init__(self, path: Path, source: Table, columns: Sequence[str], questions: Mapping[str, Question]) -> None:
         self.path = path
@@ -80,7 +85,7 @@ class LabelStore:
             return
         if self._kind == "xlsx":
             for sampled in rows:
-                check_fits_workbook(self.source, sampled.row, 1, added=len(self._by_column) + 1)
+                check_fits_workbook(self.source, sampled.row, 1, added=2 * len(self._by_column) + 1)
 
         objects = [sampled.state for sampled in rows if not isinstance(sampled.state, str)]
         key_lists = {tuple(state) for state in objects}
@@ -94,14 +99,16 @@ class LabelStore:
         if self._hash_on_disk() != self._saved_hash:
             raise UsageError(f"something else has changed {self.path}", "run the command again to go on from that")
         choices = {name: label_choices(question) for name, question in self._by_column.items()}
-        extension = Extension(self._layout, self._layout.columns, [*self._by_column, DRAWN], choices=choices)
+        signed = list(self._by_column) if any(item.labellers for item in items) else []
+        added = [*self._by_column, *(LABELLER + name for name in signed), DRAWN]
+        extension = Extension(self._layout, self._layout.columns, added, choices=choices)
         with ExitStack() as stack:
             if self._kind == "xlsx":  # after a spreadsheet has saved it, it may hold comments and sheets of its own
                 stack.enter_context(keeping_edits(self.path, Progress()))
-            extension.write(self.path, [(item.row, self._added_cells(item)) for item in items])
+            extension.write(self.path, [(item.row, self._added_cells(item, signed)) for item in items])
         self._saved_hash = self._hash_on_disk()
 
-    def _added_cells(self, item: Item) -> list[Cell]:
+    def _added_cells(self, item: Item, signed: Sequence[str]) -> list[Cell]:
         labels: list[Cell] = []
         for name, question in self._by_column.items():
             if isinstance(question, TagSet):
@@ -111,7 +118,7 @@ class LabelStore:
         mark = item.mark
         if mark.place == 1:
             mark = replace(mark, asked=tuple(self._asked.items()))
-        return [*labels, str(mark)]
+        return [*labels, *(item.labellers.get(name) for name in signed), str(mark)]
 
     def _hash_on_disk(self) -> str | None:
         if self.path.exists() and self.path.stat().st_size:
@@ -139,13 +146,22 @@ class LabelStore:
         for mark, (row, state, labels) in zip(marks, rows, strict=True):
             item = self.make_item(sample, row, state, mark)
             item.labels = labels
+            item.labellers = self._labellers_in(sample, row)
             self.items.append(item)
         self.items.sort(key=lambda item: item.mark.place)
+
+    def _labellers_in(self, sample: Table, row: Row) -> dict[str, str]:
+        labellers = {}
+        for name in self._by_column:
+            for index in sample.find_all(LABELLER + name):
+                if row.text(index).strip():
+                    labellers[name] = unguard(row.text(index).strip())
+        return labellers
 
     def _columns_added_to(self, sample: Table) -> list[str]:
         """The columns that a person has put in the file, such as notes."""
         source_keys = set(column_keys(self.source.columns))
-        our_names = {DRAWN, *map(fold, self._by_column)}
+        our_names = {DRAWN} | {fold(prefix + name) for name in self._by_column for prefix in ("", LABELLER)}
         added = []
         for column, key in zip(sample.columns, column_keys(sample.columns), strict=True):
             if key not in source_keys and fold(column) not in our_names:

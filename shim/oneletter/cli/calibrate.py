@@ -14,8 +14,9 @@ from typing import Annotated, TypeVar
 
 import typer
 
-from oneletter.annotate.api import AnnotationApi, Config, serve_page
-from oneletter.annotate.queue import LabelQueue
+from oneletter.annotate.api import AnnotationApi, Config
+from oneletter.annotate.app import serve_page
+from oneletter.annotate.sample import Sample
 from oneletter.annotate.sampling import MAX_ROWS, open_source
 from oneletter.batch.job import Job
 from oneletter.calibrate.audit import CONCURRENCY, Audit, clear_alarms, open_keeper
@@ -108,7 +109,7 @@ def label(
     endpoint: Annotated[str | None, flag("URL", "Let the button use this server's model too.")] = None,
     key: Key = None,
     encoder: EncoderName = None,
-    host: Annotated[str, flag("ADDRESS", "0.0.0.0 lets a phone in, with a key in the page's address.")] = "127.0.0.1",
+    host: Annotated[str, flag("ADDRESS", "0.0.0.0 lets a team in, with a key in the page's address.")] = "127.0.0.1",
     port: Annotated[int, flag("N", "The page's port. Default: a free one.", min=0, max=65535, show_default=False)] = 0,
 ) -> None:
     """Label a random sample on a local page, and calibrate on it. It needs no model; the same command resumes."""
@@ -126,18 +127,18 @@ def label(
     excluded = [open_table(path, expect=columns) for path in exclude or []]
 
     with locked(out, "use the page that is open, or choose another --out"):
-        queue = LabelQueue(source, columns, questions, out, seed=seed, excluded=excluded, group=group)
+        sample = Sample(source, columns, questions, out, seed=seed, excluded=excluded, group=group)
         for path in review or []:
-            added, left_out = queue.add_reviewed(open_table(path, expect=columns))
+            added, left_out = sample.add_reviewed(open_table(path, expect=columns))
             stderr.print(f"Added {added:,} rows of {path}, and left out {left_out:,} that a test must be free to draw.")
         if workbook:
-            queue.draw_up_to(rows or _WORKBOOK_ROWS)
-            print(f"Wrote {out}: {len(queue.items):,} rows. Fill it in from the top, then `oneletter calibrate`.")
+            sample.draw_up_to(rows or _WORKBOOK_ROWS)
+            print(f"Wrote {out}: {len(sample.items):,} rows. Fill it in from the top, then `oneletter calibrate`.")
             return
         server = Server(endpoint, key) if endpoint else None
         config = Config(bound, profile or out.with_suffix(".profile.json"), encoder, server, inputs, max_miss or [])
         with contextlib.suppress(KeyboardInterrupt):
-            asyncio.run(serve_page(AnnotationApi(queue, config, progress), host, port, _announce))
+            asyncio.run(serve_page(AnnotationApi(sample, config, progress), host, port, _announce))
 
 
 @app.command()

@@ -1,73 +1,50 @@
+import { ask, Disconnected } from "./api.js";
+import { foldResult, isCalibrating, showCalibration, watchButtons } from "./calibration.js";
 import { Choices } from "./choices.js";
 import { byId, count, el, say } from "./dom.js";
+import { refreshForecast } from "./forecast.js";
+import { Input } from "./input.js";
+import { labellerName, watchName } from "./name.js";
 
-const KEY = location.hash.slice(1); // a fragment is never sent, so it stays out of logs
-const picking = byId("picking");
-const choices = new Choices((outcome) => give(outcome));
-let questions = {};
+const POLL_MS = 2000;
+const CALIBRATING_POLL_MS = 500;
+const IDLE_MS = 180_000; // after this, the page stops keeping its row
+
+const choices = new Choices(give);
+const input = new Input(press, choices);
+let questions = null;
 let file = "";
 let shown = { turn: null };
+let revision = null;
+let moves = 0;
+let activeAt = performance.now();
+let afterReconnecting = null; // while the page is disconnected, what to say once it is back
 
-async function ask(action, move = {}) {
-  const headers = { "Content-Type": "application/json", ...(KEY && { Authorization: `Bearer ${KEY}` }) };
-  const body = JSON.stringify({ picking: picking.checked, ...move });
-  const response = await fetch(action, { method: "POST", headers, body }).catch(() => {
-    throw new Error("The command has stopped. Run it again, and it goes on from the last label that was saved.");
+/* Moves */
+
+function move(action, details) {
+  if (input.busy) return;
+  moves += 1;
+  input.during(async () => {
+    try {
+      show(await ask(action, details));
+    } catch (error) {
+      showFailure(error, action);
+      return false;
+    }
+    if (action === "label" || action === "undo") {
+      input.settle();
+      foldResult();
+    }
+    return !shown.notice;
   });
-  if (response.status === 401) throw new Error("Open the whole address that the command printed, with the part after #.");
-  const data = await response.json().catch(() => ({ error: "The command failed; its terminal says why." }));
-  if (!response.ok) throw new Error(data.error);
-  return data;
 }
 
-/* Moves. Keys that are pressed while one is being saved wait their turn, so a fast typist loses none. */
-
-let busy = false;
-let waiting = [];
-
-async function move(action, details) {
-  if (busy) return;
-  busy = true;
-  try {
-    show(await ask(action, details));
-  } catch (error) {
-    waiting = [];
-    say(byId("fault"), action === "label" ? `Not saved. ${error.message}` : error.message);
-    byId("saved").className = "server down";
-  }
-  busy = false;
-  while (waiting.length && !busy) press(waiting.shift());
+function give(outcome) {
+  if (shown.turn) move("label", { turn: shown.turn, outcome });
 }
 
-const give = (outcome) => shown.turn && move("label", { turn: shown.turn, outcome });
-
-function show(state) {
-  if (state.notice) waiting = [];
-  const sameRow = JSON.stringify(state.fields) === JSON.stringify(shown.fields);
-  shown = state;
-  ({ questions = questions, file = file } = state);
-  say(byId("fault"), state.notice);
-  say(byId("saved"), `${count(state.done, "row")} saved in ${file}`);
-  byId("saved").className = "server ready";
-  byId("undo").disabled = !state.can_undo;
-  byId("calibrate").disabled = !state.can_undo || calibrating;
-  byId("skip").disabled = byId("asking").hidden = !state.turn;
-  if (!sameRow || !state.turn) showText(state.fields ?? [["", "Every row is labelled."]]);
-  if (state.turn) {
-    const names = Object.keys(questions);
-    byId("question").textContent = questions[state.question].text;
-    byId("which").textContent = state.question + (names.length > 1 ? `, one of ${names.length} questions` : "");
-    choices.show(questions[state.question], state.suggested);
-  }
-  refreshOutlook();
-}
-
-function showText(fields) {
-  const parts = fields.map(([name, text]) => el("div", {}, name && el("h3", { dir: "auto" }, name), el("p", { dir: "auto" }, text)));
-  byId("text").replaceChildren(...parts);
-  byId("text").scrollTop = 0;
-  scrollTo(0, 0);
-}
+const nextRow = () => move(questions ? "turn" : "start");
 
 /** Whether the key was one of ours. */
 function press(key) {
@@ -78,68 +55,106 @@ function press(key) {
   return true;
 }
 
-/** On a keyboard for another script, a key goes by the letter or digit that it has on a Latin one. */
-function keyOf(event) {
-  if (event.key.length > 1 || choices.searching) return event.key;
-  const key = event.key.toLowerCase();
-  return /^[a-z\d/]$/.test(key) ? key : (event.code.match(/^(?:Key|Digit)(.)$/)?.[1].toLowerCase() ?? key);
-}
-
-addEventListener("keydown", (event) => {
-  const onButton = event.key === "Enter" && event.target instanceof HTMLButtonElement;
-  if (event.ctrlKey || event.metaKey || event.altKey || event.isComposing || onButton) return;
-  const key = keyOf(event);
-  if (event.repeat && !["ArrowUp", "ArrowDown"].includes(key)) return; // a held key labels one row
-  if (busy && (!choices.searching || key === "Enter")) waiting.push(key);
-  else if (press(key)) event.preventDefault();
-});
-
-/* The estimate is worked out beside the labelling, and never holds it up. */
-
-let forecast = null;
-let outdated = false;
-
-function refreshOutlook() {
-  outdated = true;
-  forecast ??= (async () => {
-    while (outdated) {
-      outdated = false;
-      const found = await ask("forecast").catch((error) => ({ lines: [["", error.message]] }));
-      byId("forecast").replaceChildren(...found.lines.map(([name, text]) => line(name, text)));
-      byId("picker").hidden = !found.can_pick && !picking.checked;
+/** Keep this person's row, and learn what the team has done. It never changes a row that they may be reading. */
+async function poll() {
+  const isActive = performance.now() - activeAt < IDLE_MS;
+  const movesBefore = moves;
+  if (labellerName() && !input.busy) {
+    try {
+      const status = await ask("poll", { turn: isActive ? shown.turn : null });
+      if (moves === movesBefore) {
+        showStatus(status);
+        if (!shown.turn && isActive) nextRow();
+      }
+    } catch (error) {
+      if (afterReconnecting === null) showFailure(error, "poll");
     }
-    forecast = null;
-  })();
-  return forecast;
-}
-
-const line = (name, text) => el("p", {}, name && el("b", {}, el("bdi", {}, name), ": "), text);
-
-let calibrating = false;
-
-async function calibrate() {
-  calibrating = byId("calibrate").disabled = true;
-  byId("result").replaceChildren(line("", "Calibrating…"));
-  try {
-    const found = await ask("calibrate");
-    const lines = found.questions.flatMap(([name, texts]) => texts.map((text, place) => line(place ? "" : name, text)));
-    byId("result").replaceChildren(...lines, line("", found.advice));
-  } catch (error) {
-    byId("result").replaceChildren(el("p", { className: "notice" }, error.message));
   }
-  calibrating = byId("calibrate").disabled = false;
+  setTimeout(poll, isCalibrating() ? CALIBRATING_POLL_MS : POLL_MS);
 }
 
-picking.addEventListener("change", async () => {
-  byId("picking-note").hidden = !picking.checked;
-  if (picking.checked) await refreshOutlook();
-  move("turn");
-});
-byId("calibrate").addEventListener("click", calibrate);
-for (const [id, act] of [["undo", () => move("undo")], ["skip", () => give(null)]]) {
-  byId(id).addEventListener("click", (event) => {
-    if (event.detail) event.currentTarget.blur(); // after a click, Enter must not press it again
-    act();
-  });
+/* Drawing */
+
+function show(view) {
+  const isNewRow = JSON.stringify(view.fields) !== JSON.stringify(shown.fields);
+  ({ questions = questions, file = file } = view);
+  if (view.turn && !questions[view.question]) location.reload(); // the command was run again with more questions
+  shown = view;
+  showStatus(view);
+  say(byId("fault"), view.notice);
+  byId("skip").disabled = byId("asking").hidden = !view.turn;
+  if (!view.turn) {
+    byId("save").hidden = true;
+    byId("text").replaceChildren(el("p", {}, describeEnd(view.open)));
+    return;
+  }
+  if (isNewRow) showText(view.fields);
+  const total = Object.keys(questions).length;
+  byId("question").textContent = questions[view.question].text;
+  byId("which").textContent = total > 1 ? `${view.question}, one of ${total} questions` : view.question;
+  choices.show(questions[view.question], view.suggested, view.undone?.outcome ?? view.ticked);
 }
-move("start");
+
+function showStatus(status) {
+  if (afterReconnecting !== null) say(byId("fault"), afterReconnecting);
+  if (afterReconnecting !== null || status.revision !== revision) refreshForecast();
+  afterReconnecting = null;
+  revision = status.revision;
+  say(byId("saved"), `${count(status.done, "row")} saved in ${file}`);
+  byId("saved").className = "server ready";
+  say(byId("others"), status.others.length ? `with ${status.others.join(", ")}` : "");
+  byId("undo").disabled = !status.last;
+  if (shown.undone) showMove("Took back", shown.undone);
+  else showMove("Last", status.last);
+  showCalibration(status);
+}
+
+function showFailure(error, action) {
+  say(byId("fault"), action === "label" ? `Not saved. ${error.message}` : error.message);
+  if (!(error instanceof Disconnected)) return;
+  say(byId("saved"), "Not connected");
+  byId("saved").className = "server down";
+  afterReconnecting = action === "label" ? "Not saved. The command is back, so give that label again." : "";
+}
+
+function showText(fields) {
+  const parts = fields.map(([name, text]) => el("div", {}, name && el("h3", { dir: "auto" }, name), el("p", { dir: "auto" }, text)));
+  byId("text").replaceChildren(...parts);
+  byId("text").scrollTop = 0;
+  scrollTo(0, 0);
+}
+
+function showMove(title, given) {
+  const question = questions?.[given?.question];
+  if (!question) return byId("last").replaceChildren();
+  const label = el("b", { dir: "auto" }, nameOutcome(question, given.outcome));
+  byId("last").replaceChildren(`${title}: `, label, " for ", el("q", { dir: "auto" }, given.text));
+}
+
+function nameOutcome(question, outcome) {
+  if (outcome === null) return "skip";
+  if (Array.isArray(outcome)) return outcome.join(", ") || "none of these";
+  return question.options.find((option) => option.outcome === outcome).name;
+}
+
+function describeEnd(open) {
+  if (open) return `Others have the last ${count(open, "row")}. If they leave one, it appears here.`;
+  return "No rows are left. When the table has grown, run the command again for its new rows.";
+}
+
+/* Wiring */
+
+byId("undo").addEventListener("click", () => move("undo"));
+byId("skip").addEventListener("click", () => give(null));
+byId("picking").addEventListener("change", async () => {
+  byId("picking-note").hidden = !byId("picking").checked;
+  if (byId("picking").checked) await refreshForecast();
+  nextRow();
+});
+for (const type of ["keydown", "pointerdown", "pointermove", "wheel"]) {
+  addEventListener(type, () => (activeAt = performance.now()), { passive: true });
+}
+addEventListener("pagehide", () => ask("leave").catch(() => {})); // if this is lost, the lease lapses
+watchButtons(showStatus);
+watchName(nextRow);
+setTimeout(poll, POLL_MS);
