@@ -304,9 +304,8 @@ def test_a_student_passes_on_the_answers_that_need_a_higher_stop():
     distilled = policy(certificate=None, stages=stages).model_copy(update={"match": match})
 
     def goes_on(label):
-        question_run = QuestionRun(TEAM, distilled)
-        embedding = np.eye(simulate.WIDTH, dtype=np.float32)[[label]]
-        question_run.take_encoding(Encoding(EncodedBlock(distilled, Embeddings(embedding)), row=0))
-        return question_run.next_stage is not None
+        embedding = Embeddings(np.eye(simulate.WIDTH, dtype=np.float32)[[label]])
+        encoding = Encoding(EncodedBlock(distilled, embedding), row=0)
+        return QuestionRun(TEAM, distilled, encoding).next_stage is not None
 
     assert (goes_on(0), goes_on(1)) == (True, False)

@@ -106,7 +106,13 @@ class CascadeState:
         self.unfamiliar: Mask = np.zeros(rows, dtype=np.bool_)
         """Where the current answer is the encoder's, on a text unlike those that it learned from."""
 
-    def advance(self, stop: float, top: Floats, late: Mask, unfamiliar: Mask) -> Mask:
+    def row(self, row: int) -> "CascadeState":
+        """Return one row's state, to take that row on by itself."""
+        state = CascadeState.__new__(CascadeState)
+        vars(state).update({name: values[row : row + 1] for name, values in vars(self).items()})
+        return state
+
+    def advance(self, stop: float | Floats, top: Floats, late: Mask, unfamiliar: Mask) -> Mask:
         """Take the active rows through one stage, and return those that adopt its answer.
 
         A row whose reasoning was late keeps its earlier answer, if it has one.

@@ -6,13 +6,14 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from oneletter.policy.cascade import EncoderPrediction, EncoderStage, Stage
+from oneletter.policy.cascade import CascadeState, EncoderPrediction, EncoderStage, Stage
 from oneletter.policy.encoder import plain_text
 from oneletter.policy.encoder_queue import BatchingEncoder
 from oneletter.policy.estimators import Floats
 from oneletter.policy.familiarity import Contents
 from oneletter.policy.profile import QuestionPolicy
 from oneletter.policy.random_features import Embeddings
+from oneletter.prompts.answers import top_outcome
 from oneletter.schemas.request import Priority, Text
 
 T = TypeVar("T")
@@ -35,6 +36,11 @@ class EncodedBlock:
         self.prediction = _encoder_stage(policy.stages).predict(embeddings, contents)
         self.is_too_long = ~embeddings.vectors.any(axis=1)
         self.uncertified = uncertified
+
+        probabilities, unfamiliar = self.prediction
+        self.state = CascadeState(len(probabilities))
+        never_late = np.zeros_like(unfamiliar)
+        self.state.advance(_stops(policy, probabilities), probabilities.max(axis=1), never_late, unfamiliar)
 
     def refit_probabilities(self, rows: slice) -> Floats:
         """From the policy's fit on all rows. A row whose answer is `act` never needs them."""
@@ -60,6 +66,13 @@ class Encoding(NamedTuple):
     def uncertified(self) -> str | None:
         """Why no answer from this encoder is certified, if that is so."""
         return self.block.uncertified
+
+    def state(self) -> CascadeState:
+        return self.block.state.row(self.row)
+
+    def probabilities(self) -> list[float]:
+        probabilities: list[float] = self.block.prediction.probabilities[self.row].tolist()
+        return probabilities
 
     def prediction(self) -> EncoderPrediction:
         rows = slice(self.row, self.row + 1)
@@ -115,6 +128,15 @@ async def _call(work: Callable[[], T], *, on_the_loop: bool) -> T:
     if on_the_loop:
         return work()
     return await asyncio.to_thread(work)
+
+
+def _stops(policy: QuestionPolicy, probabilities: Floats) -> float | Floats:
+    """The top probability at which a row stops at the encoder. Only a distilled policy has one for each answer."""
+    stage = policy.stages[0]
+    if policy.match is None:
+        return stage.stop
+    answers = (top_outcome(dict(zip(policy.outcomes, row, strict=True))) for row in probabilities.tolist())
+    return np.array([policy.stop(stage, answer) for answer in answers])
 
 
 def _encoder_stage(stages: Sequence[Stage]) -> EncoderStage:

@@ -164,6 +164,8 @@ def _why_uncovered(policy: "QuestionPolicy", evidence: Evidence) -> GateReason:
 
 
 def _threshold(answer: Answer, certificate: "Certificate") -> float | None:
+    if not certificate.act_by_answer:
+        return certificate.act
     return certificate.threshold(top_outcome(answer.probabilities))
 
 

@@ -12,7 +12,7 @@ from oneletter.policy.encoding import Encoding
 from oneletter.policy.estimators import Floats
 from oneletter.policy.gate import Evidence, earns_act
 from oneletter.policy.profile import QuestionPolicy
-from oneletter.prompts.answers import build_answer, top_outcome
+from oneletter.prompts.answers import build_answer
 from oneletter.schemas.reply import Answer, Extras, Step, TracedRead
 from oneletter.schemas.request import Question
 
@@ -31,20 +31,28 @@ class Outcome:
 
 
 class QuestionRun:
-    """It is given each stage's features, and does no I/O itself."""
+    """It starts from the encoder's answer, if the policy has that stage. It is given each read, and does no I/O."""
 
-    def __init__(self, question: Question, policy: QuestionPolicy) -> None:
+    def __init__(self, question: Question, policy: QuestionPolicy, encoding: Encoding | None) -> None:
         self.question = question
         self.policy = policy
-        self._state = CascadeState(rows=1)
+        self._encoding = encoding
         self._steps: list[Step] = []
-        self._encoding: Encoding | None = None
         self._last_read: Answer | None = None
         self._probabilities: list[float] = []
         self._extras = _NO_EXTRAS
         self._truncated = False
         self._halted: str | None = None
         self._trace: list[TracedRead] | None = None
+        if encoding is None:
+            self._state = CascadeState(rows=1)
+            return
+
+        if encoding.is_too_long and not policy.reads:
+            raise too_long_for_encoder()
+        self._state = encoding.state()
+        self._steps.append("encoder")
+        self._probabilities = encoding.probabilities()
 
     @property
     def was_read(self) -> bool:
@@ -56,13 +64,6 @@ class QuestionRun:
         if self._halted or not self._state.active[0] or index == len(self.policy.stages):
             return None
         return self.policy.stages[index]
-
-    def take_encoding(self, encoding: Encoding) -> None:
-        if not self.policy.reads and encoding.is_too_long:
-            raise too_long_for_encoder()
-        self._encoding = encoding
-        stage = self.policy.stages[0]
-        self._advance(stage, encoding.prediction().probabilities, _NO_EXTRAS, unfamiliar=encoding.is_unfamiliar)
 
     def take_read(self, stage: ReadStage, read: Answer) -> None:
         self._last_read = read
@@ -92,15 +93,12 @@ class QuestionRun:
             halted=self._halted,
             departure=departure,
         )
-        text_is_unfamiliar = self._encoding is not None and self._encoding.is_unfamiliar
-        notes = Extras(
-            x_steps=self._steps,
-            x_reason="deadline" if evidence.late else None,
-            x_unfamiliar=text_is_unfamiliar or None,
-        )
-        extras = self._extras.model_copy(
-            update=notes.model_dump(exclude_none=True) | {"x_wide": None, "x_trace": self._trace}
-        )
+        notes: dict[str, object] = {"x_steps": self._steps, "x_wide": None, "x_trace": self._trace}
+        if evidence.late:
+            notes["x_reason"] = "deadline"
+        if self._encoding and self._encoding.is_unfamiliar:
+            notes["x_unfamiliar"] = True
+        extras = self._extras.model_copy(update=notes)
         answer = build_answer(self.question, self._probabilities, extras)
 
         refit = None
@@ -125,12 +123,9 @@ class QuestionRun:
         letters = np.array([in_order(self.question, read)])
         return stage.predict_proba(letters, _wide_logprobs(stage, read), from_encoder)
 
-    def _advance(
-        self, stage: Stage, probabilities: Floats, extras: Extras, *, late: bool = False, unfamiliar: bool = False
-    ) -> None:
+    def _advance(self, stage: ReadStage, probabilities: Floats, extras: Extras, *, late: bool = False) -> None:
         top = probabilities.max(axis=1)
-        chosen = top_outcome(dict(zip(self.question.outcomes, probabilities[0].tolist(), strict=True)))
-        adopted = self._state.advance(self.policy.stop(stage, chosen), top, np.array([late]), np.array([unfamiliar]))
+        adopted = self._state.advance(stage.stop, top, late=np.array([late]), unfamiliar=np.array([False]))
         if adopted[0]:
             self._probabilities = probabilities[0].tolist()
             self._extras = extras

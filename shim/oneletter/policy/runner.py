@@ -37,13 +37,12 @@ class RequestRun:
         by_profile = []
         runs: dict[str, QuestionRun] = {}
         for profile, policies in self._start.followed:
-            profile_runs = {name: QuestionRun(questions[name], policy) for name, policy in policies.items()}
+            profile_runs = {}
+            for name, policy in policies.items():
+                profile_runs[name] = QuestionRun(questions[name], policy, self._start.encodings.get(name))
             by_profile.append((profile, profile_runs))
             runs |= profile_runs
         uncalibrated = {name: question for name, question in questions.items() if name not in runs}
-
-        for name, encoding in self._start.encodings.items():
-            runs[name].take_encoding(encoding)
 
         first_reads = []
         for profile, profile_runs in by_profile:
