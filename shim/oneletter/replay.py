@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from statistics import fmean
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from pydantic_core import from_json
 
 from oneletter.concurrency import for_each
@@ -21,8 +21,10 @@ from oneletter.jsonl import Line, read_lines
 from oneletter.progress import Progress
 from oneletter.prompts.answers import top_outcome
 from oneletter.report.stats import percentile
+from oneletter.schemas.levels import level_words
 from oneletter.schemas.log import OPENING, VERSION, LogEntry
-from oneletter.schemas.reply import Answer, Gate, Reply
+from oneletter.schemas.reply import Answer, Gate, Reply, ScoreAnswer
+from oneletter.schemas.request import Score
 
 _MAX_JOINS = 16
 
@@ -118,12 +120,18 @@ class TopAnswer(BaseModel):
     probability: float
     gate: Gate | None
     certified: bool
+    name: str = Field(exclude=True)
+    """What a person calls that outcome."""
 
     @classmethod
     def of(cls, answer: Answer) -> "TopAnswer":
         top = top_outcome(answer.probabilities)
         certified = bool(answer.x_certified)
-        return cls(answer=top, probability=answer.probabilities[top], gate=answer.x_gate, certified=certified)
+        name = top
+        if isinstance(answer, ScoreAnswer):
+            name = level_words(Score(criteria=list(answer.legend.values()))).get(top, top)
+        probability = answer.probabilities[top]
+        return cls(answer=top, probability=probability, gate=answer.x_gate, certified=certified, name=name)
 
 
 class Change(BaseModel):

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from oneletter.report.blocks import trust
+from oneletter.report.trust import trust, verdict
 
 
 def calls(count, chance, seed=0):
@@ -13,7 +13,7 @@ def calls(count, chance, seed=0):
 
 
 @pytest.mark.parametrize(
-    ("count", "chance", "verdict"),
+    ("count", "chance", "said"),
     [
         (2000, lambda top: top, "Yes"),
         (2000, lambda top: top - 0.2, "No: they are too high"),
@@ -22,8 +22,8 @@ def calls(count, chance, seed=0):
         (10, lambda top: 0, "Too few"),
     ],
 )
-def test_the_verdict_follows_the_truth(count, chance, verdict):
-    assert trust(calls(count, chance)).startswith(verdict)
+def test_the_verdict_follows_the_truth(count, chance, said):
+    assert trust(calls(count, chance)).startswith(said)
 
 
 def test_honest_probabilities_are_seldom_blamed_for_a_small_sample():
@@ -32,4 +32,13 @@ def test_honest_probabilities_are_seldom_blamed_for_a_small_sample():
 
 def test_the_words_have_the_figures():
     said = trust([(0.9, True)] * 30 + [(0.9, False)] * 20 + [(0.6, False)] * 50)
-    assert "averaged 75%, and 30% were right" in said and "50 surest, 60% were right, against 0%" in said
+    assert "averaged 75.0%, and 30.0% were right" in said and "45.0 points apart" in said
+
+
+def test_a_common_answer_does_not_vouch_for_the_rare_ones():
+    common, answers = calls(4000, lambda top: top), ["no"] * 4000 + ["yes"] * 200
+    too_sure = common + [(0.9, True), (0.9, False)] * 100
+    assert verdict(too_sure) == "Yes"
+    assert verdict(too_sure, answers) == "Yes, where it answers “no”"
+    assert "anything else? No: they are too high. Over 200 answers" in trust(too_sure, answers)
+    assert verdict(common + [(0.9, True)] * 180 + [(0.9, False)] * 20, answers) == "Yes"

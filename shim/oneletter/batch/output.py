@@ -18,7 +18,7 @@ from oneletter.progress import Progress
 from oneletter.schemas.request import Question
 from oneletter.schemas.tags import TagSet, by_column, tag_of, tag_sets
 from oneletter.store import scratch_database
-from oneletter.tables.labels import level_names
+from oneletter.tables.labels import answer_words, level_names
 from oneletter.tables.table import Extended, Row
 from oneletter.tables.write import Extension, check_fits_workbook, keeping_edits, kind_to_write
 
@@ -79,6 +79,7 @@ class Summary:
             answer, rows = Counter(counts).most_common(1)[0]
             is_rare_tag = answer == "no" and tag_of(questions[name]) is not None
             if rows >= _LOPSIDED_SHARE * decided and len(questions[name].outcomes) > 1 and not is_rare_tag:
+                answer = answer_words(questions[name]).get(answer, answer)
                 self.warnings.append(
                     f"{printable(name)}: {rows:,} of {decided:,} rows got the answer {printable(answer)}. "
                     f"{_CHECK_WORDING}"
@@ -105,13 +106,13 @@ class Summary:
             if isinstance(question, TagSet):
                 lines += self._tag_lines(name, question)
             else:
-                lines += self._answer_lines(name)
+                lines += self._answer_lines(name, answer_words(question))
         return lines + [f"Warning: {warning}" for warning in self.warnings]
 
-    def _answer_lines(self, name: str) -> list[str]:
+    def _answer_lines(self, name: str, words: Mapping[str, str]) -> list[str]:
         counts = self.answers[name]
         commonest = Counter(counts).most_common(_MAX_ANSWERS_SHOWN)
-        parts = [f"{printable(answer, 40)} {self._with_share(rows)}" for answer, rows in commonest]
+        parts = [f"{printable(words.get(answer, answer), 40)} {self._with_share(rows)}" for answer, rows in commonest]
         if len(counts) > len(commonest):
             parts.append(f"and {len(counts) - len(commonest)} other answers")
         lines = [f"{printable(name)}: {', '.join(parts)}."]

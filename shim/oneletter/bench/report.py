@@ -1,20 +1,12 @@
-"""A run's summary in words and tables, and the page that shows where its mistakes are."""
+"""A run's summary in words and tables."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 
-from oneletter.bench.scoring import NOTE, RULES, Board, Run, ScoredItem
-from oneletter.bench.summary import Cost, Distribution, Retrieval, Scores, Summary, calls
-from oneletter.bench.tasks import Task
-from oneletter.errors import printable
-from oneletter.prompts.format import as_text
-from oneletter.report.blocks import Block, Grid, Section, number, percent, trust, write_page
-from oneletter.report.charts import reliability_chart, risk_chart
+from oneletter.bench.scoring import NOTE, RULES, Board
+from oneletter.bench.summary import Cost, Distribution, Retrieval, Scores, Summary
+from oneletter.report.blocks import Block, Grid, Section, number, percent
 
 _ENDINGS = {"budget": "out of tokens", "deadline": "out of time"}
-_MOST_ROWS = 25
-_EXCERPT = 300
 
 
 def interval(scores: Scores) -> str:
@@ -43,7 +35,8 @@ def scores_table(what: str, groups: Mapping[str, Scores]) -> Grid:
         "Ordinal error": [number(row.ordinal_mae) for row in rows],
     }
     shown = {name: cells for name, cells in columns.items() if name == what or not set(cells) <= {0, "-"}}
-    return Grid(list(shown), list(zip(*shown.values(), strict=True)))
+    terms = list(groups) if what == "Type" else []
+    return Grid(list(shown), list(zip(*shown.values(), strict=True)), terms=terms)
 
 
 def _headline(summary: Summary) -> Iterator[str]:
@@ -86,7 +79,9 @@ def _per_decision(cost: Cost, label_mass: Distribution | None) -> Iterator[Block
         if measure:
             values = (measure.mean, measure.min, measure.p50, measure.p95, measure.p99, measure.max)
             rows.append([name, measure.n, *(number(value, digits) for value in values)])
-    yield Grid(["Measure", "Rows", "Mean", "Least", "p50", "p95", "p99", "Most"], rows)
+    yield Grid(
+        ["Measure", "Rows", "Mean", "Least", "p50", "p95", "p99", "Most"], rows, terms=[str(row[0]) for row in rows]
+    )
     if (cost.concurrency or 1) > 1:
         yield f"Up to {cost.concurrency} requests were in flight, so latency includes waiting for the others."
     if cost.reasoning:
@@ -131,7 +126,7 @@ def _board(board: Board) -> Iterator[Block]:
         "v1.3": [board.intelligence_v13, *axes, board.score_v13],
     }
     header = ["Version", "Intelligence", "Calibration", "Speed", "Cost", "Composite"]
-    yield Grid(header, [[name, *map(number, values)] for name, values in versions.items()])
+    yield Grid(header, [[name, *map(number, values)] for name, values in versions.items()], terms=["JevBench"])
     yield (
         f"From: hard-tier ECE {number(board.ece, 4)} and TVD {number(board.mean_tvd, 4)}; standard and judge latency,"
         f" p50 {number(board.p50_s)} s and p95 {number(board.p95_s)} s; USD {number(board.usd_per_1000, 5)} per 1,000."
@@ -165,56 +160,5 @@ def _competence(summary: Summary) -> list[Block]:
         for kind, score in summary.competence.items()
     ]
     note = NOTE if summary.board else "An estimate by JevBench's method, on items that are not JevBench's."
-    return [Grid(["Type", "Items", "v1.5", "v1.6", "v1.7"], rows), note, RULES]
-
-
-def _confusions(items: Sequence[ScoredItem], wrong: Sequence[ScoredItem]) -> list[Block]:
-    asked = Counter((item.family, item.gold) for item in items)
-    pairs = Counter((item.family, item.gold, item.predicted) for item in wrong)
-    rows = [[*pair, count, asked[pair[:2]]] for pair, count in pairs.most_common(_MOST_ROWS)]
-    table = Grid(["Family", "Gold answer", "Answered", "Times", "Items with that gold answer"], rows, text_columns=3)
-    if len(rows) < len(pairs):
-        return [f"The {len(rows)} most frequent of {len(pairs)}.", table]
-    return [table]
-
-
-def _excerpts(task: Task) -> list[str]:
-    texts = (task.state, task.question.get("instructions") or "")
-    return [printable(" ".join(as_text(text).split()), _EXCERPT) for text in texts]
-
-
-def _confidently_wrong(wrong: Sequence[ScoredItem], tasks: Mapping[str, Task] | None) -> list[Block]:
-    surest = sorted(wrong, key=lambda item: -(item.top or 0))[:_MOST_ROWS]
-    lead = f"{len(surest)} of the {len(wrong)} wrong answers, surest first. Some may be wrong labels."
-    if tasks:
-        header = ["Item", "Text", "Question", "Gold answer", "Answered", "Probability"]
-        rows = [[item.id, *_excerpts(tasks[item.id]), item.gold, item.predicted, percent(item.top)] for item in surest]
-    else:
-        lead += " Rescore with --tasks to see their text."
-        header = ["Item", "Gold answer", "Answered", "Probability"]
-        rows = [[item.id, item.gold, item.predicted, percent(item.top)] for item in surest]
-    return [lead, Grid(header, rows, text_columns=len(header) - 1)]
-
-
-def write_report(path: Path, run: Run, summary: Summary, tasks: Mapping[str, Task] | None) -> None:
-    """Write the HTML page: the summary, with charts and the run's mistakes."""
-    headline, *details = sections(summary)
-    page = [headline]
-    answers = calls(run.items)
-    if answers:
-        series = {"answers": answers}
-        evidence: list[Block] = [trust(answers), reliability_chart(series), risk_chart(series)]
-        page.append(Section("Can the probabilities be trusted?", evidence))
-    page += details
-
-    wrong = [item for item in run.items if item.gold is not None and item.predicted is not None and not item.correct]
-    if wrong:
-        page.append(Section("Confusions", _confusions(run.items, wrong)))
-        page.append(Section("Confidently wrong", _confidently_wrong(wrong, tasks)))
-    else:
-        page += [Section(title, ["No answer was wrong."]) for title in ("Confusions", "Confidently wrong")]
-
-    subtitle = "Scored by oneletter rescore."
-    if run.manifest:
-        subtitle = f"Recorded from {run.manifest.started_utc}. {subtitle}"
-    write_page(path, run.path.name, page, subtitle=subtitle)
+    table = Grid(["Type", "Items", "v1.5", "v1.6", "v1.7"], rows, terms=["Competence", *summary.competence])
+    return [table, note, RULES]

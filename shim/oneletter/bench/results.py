@@ -93,6 +93,7 @@ class ResultRow(BaseModel, frozen=True):
     excluded: bool = False
     tags: Tags = Field(default_factory=dict)
     state_hash: str | None = None
+    levels: dict[str, str] | None = Field(default=None, description="For a score, the words of each label.")
     method: Method | None = None
     concurrency: int | None = None
     fingerprint: str | None = None
@@ -143,6 +144,7 @@ def task_fields(task: Task) -> dict[str, Any]:
         "excluded": task.excluded,
         "tags": task.tags,
         "state_hash": task.state_hash,
+        "levels": task.levels,
     }
 
 

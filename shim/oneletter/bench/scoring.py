@@ -30,6 +30,7 @@ class ScoredItem:
     n_labels: int
     tags: Tags
     state_hash: str | None
+    levels: dict[str, str] | None
     gold: str | None
     outcome: Outcome
     latency_s: float | None
@@ -102,6 +103,7 @@ def score_row(row: ResultRow) -> ScoredItem:
         n_labels=len(row.labels or ()),
         tags=row.tags,
         state_hash=row.state_hash,
+        levels=row.levels,
         gold=row.gold,
         outcome=_outcome(row),
         latency_s=row.latency_s,

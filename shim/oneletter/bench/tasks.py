@@ -12,6 +12,7 @@ from oneletter.errors import Message, UsageError, printable
 from oneletter.files import expanded
 from oneletter.jsonl import amend, in_bulk, read_lines
 from oneletter.progress import Progress
+from oneletter.schemas.levels import level_words
 from oneletter.schemas.questions_file import read_questions
 from oneletter.schemas.request import Probability, Question, Score, Text
 from oneletter.schemas.tags import by_column
@@ -79,6 +80,16 @@ class Task(BaseModel, frozen=True, strict=True):
     @property
     def type(self) -> QuestionType:
         return cast(QuestionType, self.question["type"])
+
+    @property
+    def levels(self) -> dict[str, str] | None:
+        """For a score, each label's words. A question that a server would refuse has none."""
+        if self.type != "score":
+            return None
+        try:
+            return level_words(Score(criteria=self.question.get("criteria", [])))
+        except ValidationError:
+            return None
 
     @property
     def excluded(self) -> bool:

@@ -19,6 +19,7 @@ from oneletter.policy.drift import DriftMonitor, drift_baseline
 from oneletter.policy.profile import load_profile, question_digest
 from oneletter.progress import Progress
 from oneletter.prompts.answers import top_outcome
+from oneletter.schemas.levels import level_words
 from oneletter.schemas.reply import (
     MAX_KNOWN_ROWS,
     Alarm,
@@ -250,6 +251,7 @@ def _audit_question(question: Question, examples: Sequence[Example], answers: Ma
         unknown_labels=sorted({example.label for example in examples} - {*question.outcomes, NO_LABEL}),
         miss_bounds=misses,
         options=options,
+        levels=level_words(question),
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from oneletter.calibrate.breakdown import Breakdown
-from oneletter.calibrate.by_option import OptionFigures, worst_and_commonest
+from oneletter.calibrate.by_option import OptionFigures, renamed, worst_and_commonest
 from oneletter.calibrate.misses import rows_of
 from oneletter.calibrate.risk_control import AuditVerdict
 from oneletter.calibrate.tag_report import TagLine, tags_section
@@ -50,6 +50,8 @@ class QuestionAudit:
     left_out: int = 0
     """The table's rows that are not among `rows`: the calibration's own, and all but one of each group."""
     by: Breakdown | None = None
+    levels: dict[str, str] = field(default_factory=dict)
+    """For a score, each level's words."""
 
 
 @dataclass(frozen=True)
@@ -87,8 +89,8 @@ def audit_section(name: str, audit: QuestionAudit) -> Section:
             f"Wrong there: {audit.wrong:,} of {audit.automated_rows:,}, or {audit.error:.1%} "
             f"(95% interval {low:.1%} to {high:.1%}). The certificate allows {as_percent(audit.max_error)}."
         )
-    lines += [_describe_misses(misses) for misses in audit.miss_bounds]
-    lines += worst_and_commonest(audit.options, audit.rows)
+    lines += [_describe_misses(misses, audit.levels) for misses in audit.miss_bounds]
+    lines += worst_and_commonest(renamed(audit.options, audit.levels), audit.rows)
     if audit.left_out:
         lines.append(f"Rows left out, as the calibration's own or as further rows of one group: {audit.left_out:,}.")
     if audit.by:
@@ -122,12 +124,13 @@ def _tags_section(column: str, audits: Mapping[str, QuestionAudit]) -> Section:
     return tags_section(column, headline, "Verdict", lines)
 
 
-def _describe_misses(audit: MissAudit) -> str:
+def _describe_misses(audit: MissAudit, levels: Mapping[str, str]) -> str:
+    rows = rows_of([levels.get(option, option) for option in audit.options])
     allows = f"The certificate allows {as_percent(audit.max_miss)}."
     if not audit.rows:
-        return f"None of {rows_of(audit.options)} is here, so their misses cannot be checked. {allows}"
+        return f"None of {rows} is here, so their misses cannot be checked. {allows}"
     low, high = audit.interval
     return (
         f"Automated as something else: {audit.missed:,} of {audit.rows:,}, or {audit.missed / audit.rows:.1%}, of "
-        f"{rows_of(audit.options)} (95% interval {low:.1%} to {high:.1%}). {allows}"
+        f"{rows} (95% interval {low:.1%} to {high:.1%}). {allows}"
     )

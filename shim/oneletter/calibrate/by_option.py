@@ -1,8 +1,8 @@
 """Figures for each true label, and the sentences with which a summary and an audit lead."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from oneletter.errors import printable
@@ -34,7 +34,7 @@ class OptionFigures:
         return self.rows > 1 and (mostly_lost or far_over_bound)
 
 
-def option_figures(outcomes: Sequence[str], judged: Iterable[Judged]) -> list[OptionFigures]:
+def option_figures(outcomes: Sequence[str], judged: Iterable[Judged] | Counter[Judged]) -> list[OptionFigures]:
     counts = Counter(judged)
     figures = []
     for option in outcomes:
@@ -45,6 +45,11 @@ def option_figures(outcomes: Sequence[str], judged: Iterable[Judged]) -> list[Op
         automated = right_and_automated + wrong_and_automated
         figures.append(OptionFigures(option, right + wrong, right, automated, wrong_and_automated))
     return figures
+
+
+def renamed(options: Sequence[OptionFigures], names: Mapping[str, str]) -> list[OptionFigures]:
+    """The same figures, under these names where an option has one."""
+    return [replace(option, option=names.get(option.option, option.option)) for option in options]
 
 
 def count_missed(options: Sequence[OptionFigures], names: Sequence[str]) -> tuple[int, int]:

@@ -177,7 +177,7 @@ def _certify_cascade(
             suspends=config.suspends,
         )
     else:
-        shortfall = why_failed(after, steps[0], goal, test.outcomes)
+        shortfall = why_failed(after, steps[0], goal, test.names)
     return CertifiedFit(
         test.outcomes,
         cascade,

@@ -16,6 +16,7 @@ from oneletter.errors import EngineError, EngineUnreachable, Message, SetupError
 from oneletter.policy.estimators import Floats, softmax
 from oneletter.policy.profile import question_digest
 from oneletter.progress import SILENT, Progress
+from oneletter.schemas.levels import level_words
 from oneletter.schemas.reply import ReadStep, Step
 from oneletter.schemas.request import Choice, Options, Question, Reason
 from oneletter.store import Prediction, PredictionStore, Source, unpack_logprobs
@@ -244,10 +245,8 @@ def without_reads(question: Question, dataset: Dataset, embedded: QuestionEmbedd
     if dataset.label_progress:  # a sample's rows were drawn either to fit or to certify
         certifying = np.array([example.certifying and example.stands_for_group for example in examples])
     groups = np.cumsum([example.stands_for_group for example in examples])  # that row is its group's first
-    return Recalled(
-        CalibrationData(question.outcomes, labels, is_random, {}, embedded, {}, certifying=certifying, groups=groups),
-        examples,
-    )
+    data = CalibrationData(question.outcomes, labels, is_random, {}, embedded, {}, certifying=certifying, groups=groups)
+    return Recalled(replace(data, levels=level_words(question)), examples)
 
 
 def _stored(store: PredictionStore, example: Example, query: Query) -> Prediction:

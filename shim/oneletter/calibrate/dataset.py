@@ -12,6 +12,7 @@ from oneletter.errors import Message, UsageError
 from oneletter.files import digest
 from oneletter.policy.profile import StateSchema, question_digest
 from oneletter.policy.row_hashes import duplicate_key
+from oneletter.schemas.levels import outcome_names
 from oneletter.schemas.request import Question, Text
 from oneletter.schemas.tags import by_column, tag_of, tag_sets
 from oneletter.tables.labels import LabelledRow, UnknownLabels, labelled_rows
@@ -132,7 +133,7 @@ def read_datasets(
             _add_rows(dataset, name, table, rows, ids, is_random=is_random)
             if is_random and not for_audit and not random_sample:
                 labels = [example.label for example in dataset.examples]
-                dataset.uncertifiable_reason = _sign_of_partial_table(labels, questions[name].outcomes)
+                dataset.uncertifiable_reason = _sign_of_partial_table(labels, outcome_names(questions[name]))
         elif for_audit:
             _add_sample_for_audit(dataset, name, table, rows, ids)
         else:
@@ -320,10 +321,10 @@ _ROWS_OF_A_COMMON_OPTION = 5
 _LEAST_EXPECTED_CHANGES = 10
 
 
-def _sign_of_partial_table(labels: Sequence[str], outcomes: Sequence[str]) -> str | None:
+def _sign_of_partial_table(labels: Sequence[str], names: Mapping[str, str]) -> str | None:
     """Why a table that lacks an option may not be a random sample. `labels` are in the order of its rows."""
     counts = Counter(labels)
-    missing = [outcome for outcome in outcomes if outcome not in counts]
+    missing = [name for outcome, name in names.items() if outcome not in counts]
     if not missing or len(counts) < 2:  # one label certifies nothing in any case
         return None
     if _come_in_runs(labels):

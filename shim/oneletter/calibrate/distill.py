@@ -43,6 +43,7 @@ from oneletter.policy.profile import (
 from oneletter.progress import Progress
 from oneletter.prompts.answers import softmax
 from oneletter.report.blocks import as_percent
+from oneletter.schemas.levels import level_words, outcome_names
 from oneletter.schemas.reply import ModelStatus
 from oneletter.schemas.request import Options, Question
 from oneletter.schemas.tags import tag_of
@@ -64,19 +65,23 @@ class DistilledProfile:
 
     @property
     def lines(self) -> list[str]:
-        return [f"{printable(name)}: {self._summary(result)}" for name, result in self.questions.items()]
+        levels = {policy.id: level_words(policy.question) for policy in self.profile.questions if policy.question}
+        return [
+            f"{printable(name)}: {self._summary(result, levels.get(name, {}))}"
+            for name, result in self.questions.items()
+        ]
 
-    def _summary(self, result: DistillResult) -> str:
+    def _summary(self, result: DistillResult, levels: Mapping[str, str]) -> str:
         match = result.match
         share = as_percent(self.agreement)
         if result.shortfall:
             return f"the model answers every row, since the encoder could lose a rare answer: {result.shortfall}."
         if match is None:
             return f"the encoder did not show {share} agreement with the model, so the model answers every row."
-        misses = "".join(
-            f", and it gives another answer to at most {as_percent(bound.max_miss)} of {rows_of(bound.options)}"
-            for bound in match.agreement.miss_bounds or ()
-        )
+        misses = ""
+        for bound in match.agreement.miss_bounds or ():
+            rows = rows_of([levels.get(option, option) for option in bound.options])
+            misses += f", and it gives another answer to at most {as_percent(bound.max_miss)} of {rows}"
         return (
             f"the encoder took {match.answered:,} of {match.agreement.rows:,} held-out rows, and differed from the "
             f"model on {match.differed:,}. With {as_percent(match.agreement.confidence)} confidence, "
@@ -171,7 +176,7 @@ class Distillation:
         students = {}
         for name, question in job.questions.items():
             embedded = await asyncio.to_thread(QuestionEmbeddings.of, encoder, question, states, vectors)
-            students[name] = Student(question.outcomes, embedded)
+            students[name] = Student(question.outcomes, embedded, tuple(outcome_names(question).values()))
 
         async def teacher(rows: Ints) -> dict[str, Floats]:
             answers = await ask_model([items[row] for row in rows])

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
-from oneletter.calibrate.report import is_our_report, write_report
+from oneletter.calibrate.page import is_our_report, write_report
 from oneletter.calibrate.results import Result
 from oneletter.errors import Message, UsageError
 from oneletter.files import check_outputs, replacing

@@ -126,6 +126,13 @@ class CalibrationData:
     """The same number for rows that are not independent. None if every row is alone."""
     wide_tokens: tuple[int, ...] = ()
     """The token of each column of a step's `wide`."""
+    levels: Mapping[str, str] = field(default_factory=dict)
+    """For a score, each outcome's words."""
+
+    @property
+    def names(self) -> list[str]:
+        """What a message calls each outcome."""
+        return [self.levels.get(outcome, outcome) for outcome in self.outcomes]
 
     def __getitem__(self, rows: Mask | Ints) -> "CalibrationData":
         embedded = certifying = None

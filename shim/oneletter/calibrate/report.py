@@ -1,38 +1,35 @@
-"""What calibration found: as figures for `--json`, as a summary for the terminal, and as a page."""
+"""What calibration found: as figures for `--json`, and as a summary for the terminal."""
 
-import os
-import re
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from oneletter.calibrate.breakdown import Breakdown
-from oneletter.calibrate.by_option import Judged, OptionFigures, count_missed, option_figures, worst_and_commonest
-from oneletter.calibrate.cascade_search import CascadeEstimate
+from oneletter.calibrate.by_option import (
+    Judged,
+    OptionFigures,
+    count_missed,
+    option_figures,
+    renamed,
+    worst_and_commonest,
+)
 from oneletter.calibrate.certification import CertifiedFit
 from oneletter.calibrate.misses import rows_of
 from oneletter.calibrate.predictions import SKIPPED, Predictions
 from oneletter.calibrate.results import QuestionResult, Result
-from oneletter.calibrate.risk_control import CONFIDENCE
 from oneletter.calibrate.tag_report import TagLine, tags_section, without_variants
 from oneletter.errors import Message, printable
 from oneletter.policy.cascade import EncoderStage, Stage
 from oneletter.policy.estimators import Kind
-from oneletter.policy.profile import Certificate
 from oneletter.report import stats
-from oneletter.report.blocks import Block, Grid, Section, as_percent, number, percent, trust, write_page
+from oneletter.report.blocks import Block, Grid, Section, as_percent, percent
+from oneletter.schemas.levels import outcome_names
 from oneletter.schemas.reply import Step
 from oneletter.tables.table import listed
 
 EstimatorKind = Kind | Literal["head", "probe", "blend"]
 
-_PROMISE = (
-    "With {confidence} confidence, at most {error} of the answers gated act are wrong, on average over new texts that "
-    "come from the same source as the labelled rows and are judged by the same standard. Any bounds on misses "
-    "hold together with it. It says nothing of one answer, or of an option that has no bound of its own. It stops "
-    "holding when the traffic changes: watch the share of each gate, and label a fresh sample now and then."
-)
 _ONLY_OVERALL = Message("The bound is on all rows together, not on each option. {max_miss} bounds one option.")
 _WHO_ANSWERS: dict[Step, str] = {
     "encoder": "the encoder, with no model",
@@ -41,10 +38,7 @@ _WHO_ANSWERS: dict[Step, str] = {
     "reread": "the model, with the options in several orders",
     "reason": "the model, after reasoning",
 }
-# Every release's report has this header.
-_HEADER = re.compile(rb"<header><h1>Calibration</h1><p>.*, fingerprint \S+; profile [0-9a-f]{16}</p></header>")
-_HEADER_WITHIN_BYTES = 1 << 16
-_OPTIONS_PRINTED = 12
+OPTIONS_SHOWN = 12
 _OPTIONS_WARNED_OF = 5
 
 
@@ -147,10 +141,11 @@ def figures(fit: CertifiedFit, by: Breakdown | None = None) -> Figures:
 
 def ece(predictions: Predictions) -> float | None:
     """The expected calibration error."""
-    return stats.ece(stats.reliability(_calls(predictions)))
+    return stats.ece(stats.reliability(calls(predictions)))
 
 
-def _calls(predictions: Predictions) -> list[stats.Call]:
+def calls(predictions: Predictions) -> list[stats.Call]:
+    """Each answer's probability, and whether it was right."""
     return list(zip(predictions.top.tolist(), (~predictions.wrong).tolist(), strict=True))
 
 
@@ -166,9 +161,13 @@ def _estimator_kind(stage: Stage) -> EstimatorKind:
 
 def _option_figures(fit: CertifiedFit) -> list[OptionFigures]:
     after = fit.after
-    rows = zip(after.labels.tolist(), after.wrong.tolist(), fit.acts_on(after).tolist(), strict=True)
-    judged = [Judged(fit.outcomes[label], not wrong, acted) for label, wrong, acted in rows if label != SKIPPED]
-    return option_figures(fit.outcomes, judged)
+    rows = Counter(zip(after.labels.tolist(), after.wrong.tolist(), fit.acts_on(after).tolist(), strict=True))
+    judged = {
+        Judged(fit.outcomes[label], not wrong, acted): count
+        for (label, wrong, acted), count in rows.items()
+        if label != SKIPPED
+    }
+    return option_figures(fit.outcomes, Counter(judged))
 
 
 # The summary
@@ -177,22 +176,24 @@ def _option_figures(fit: CertifiedFit) -> list[OptionFigures]:
 def summaries(result: Result) -> list[Section]:
     """A section for each question. The tags of one question share theirs, with a line for each."""
     sections = []
-    for column, questions in _by_column(result).items():
+    for column, questions in questions_by_column(result).items():
         if questions[0].policy.tag_of is None:
             sections.append(summary(questions[0], result.config.max_error))
         else:
-            sections.append(_tags_summary(column, questions, result.config.max_error))
+            sections.append(tags_summary(column, questions, result.config.max_error))
     return sections
 
 
-def _by_column(result: Result) -> dict[str, list[QuestionResult]]:
+def questions_by_column(result: Result) -> dict[str, list[QuestionResult]]:
     columns: dict[str, list[QuestionResult]] = {}
     for question in result.questions:
         columns.setdefault(question.policy.tag_of or question.policy.id, []).append(question)
     return columns
 
 
-def _tags_summary(column: str, questions: Sequence[QuestionResult], max_error: float) -> Section:
+def tags_summary(
+    column: str, questions: Sequence[QuestionResult], max_error: float, *, with_notes: bool = True
+) -> Section:
     lines = []
     all_notes = without_variants([question.notes for question in questions])
     for question, notes in zip(questions, all_notes, strict=True):
@@ -202,7 +203,7 @@ def _tags_summary(column: str, questions: Sequence[QuestionResult], max_error: f
             notes.append(Message("Not certified: {why}.", why=measured.shortfall))
         verdict = "yes" if measured.certified else "no"
         name = question.policy.id.removeprefix(f"{column}.")
-        lines.append(TagLine(name, verdict, measured.options, min(bounds, default=None), notes))
+        lines.append(TagLine(name, verdict, measured.options, min(bounds, default=None), notes if with_notes else []))
     certified = sum(question.fit.certificate is not None for question in questions)
     headline = (
         f"{certified} of {len(questions)} tags are certified, each on its own, at no more than "
@@ -213,31 +214,60 @@ def _tags_summary(column: str, questions: Sequence[QuestionResult], max_error: f
     return tags_section(column, headline, "Certified", lines)
 
 
-def summary(question: QuestionResult, max_error: float, *, all_options: bool = False) -> Section:
-    """One question's summary. Of a long list of options it shows the worst, unless `all_options`."""
+def summary(question: QuestionResult, max_error: float) -> Section:
+    """One question's summary. Of a long list of options it shows the worst."""
+    measured = shown_figures(question)
+    options = options_table(measured, max_error)
+    blocks: list[Block] = [
+        _headline(measured, max_error),
+        *findings(question, measured),
+        stages_table(measured.policy),
+        replace(options, rows=options.rows[:OPTIONS_SHOWN]),
+    ]
+    if len(options.rows) > OPTIONS_SHOWN:
+        blocks.append(f"These fare worst. The report has all {len(options.rows)} options.")
+    blocks += option_warnings(measured, max_error)
+    if question.by:
+        blocks += question.by.blocks(max_error)
+    return Section(question.policy.id, blocks)
+
+
+def names_of(question: QuestionResult) -> dict[str, str]:
+    assert question.policy.question is not None  # only an old profile lacks the wording
+    return outcome_names(question.policy.question)
+
+
+def shown_figures(question: QuestionResult) -> Figures:
+    """The figures as a person reads them, with a score's levels in words."""
     measured = figures(question.fit)
+    names = names_of(question)
+    bounds = [replace(bound, options=tuple(names[name] for name in bound.options)) for bound in measured.miss_bounds]
+    return replace(
+        measured,
+        options=renamed(measured.options, names),
+        miss_bounds=bounds,
+        unbounded=[names[name] for name in measured.unbounded],
+    )
+
+
+def findings(question: QuestionResult, measured: Figures) -> list[str]:
+    """The paragraphs that follow the headline."""
     certificate = question.fit.certificate
+    options = worst_and_commonest(measured.options, measured.measured_rows)
     if certificate:
         evidence = (
             f"It learned from {measured.fitted_rows:,} rows, and was tested on {measured.measured_rows:,} others. "
             f"It was sure enough to act on {certificate.acted:,} of them, "
             f"and got {certificate.wrong:,} of those wrong. The rest would go to a person."
         )
+        lines = [*_miss_lines(measured), *options, evidence]
     else:
         template = "Not certified: {why}. Figures are cross-validated on {rows:,} rows."
-        evidence = Message(template, why=measured.shortfall, rows=measured.measured_rows)
-    blocks = [
-        _headline(measured, max_error),
-        *_miss_lines(measured),
-        *worst_and_commonest(measured.options, measured.measured_rows),
-        evidence,
-        *question.notes,
-        _stages_table(measured.policy),
-        *_option_blocks(measured, max_error, all_options),
-    ]
-    if question.by:
-        blocks += question.by.blocks(max_error)
-    return Section(question.policy.id, blocks)
+        lines = [Message(template, why=measured.shortfall, rows=measured.measured_rows), *options]
+    skipped = measured.measured_rows - sum(option.rows for option in measured.options)
+    if skipped:
+        lines.append(f"Rows that were skipped in labelling, on which any answer counts as wrong: {skipped:,}.")
+    return [*lines, *question.notes]
 
 
 def _headline(measured: Figures, max_error: float) -> str:
@@ -263,7 +293,7 @@ def _miss_lines(measured: Figures) -> list[str]:
     return lines
 
 
-def _stages_table(stages: Sequence[StageReport]) -> Grid:
+def stages_table(stages: Sequence[StageReport]) -> Grid:
     rows = []
     for stage in stages:
         who = _WHO_ANSWERS[stage.step]
@@ -273,16 +303,21 @@ def _stages_table(stages: Sequence[StageReport]) -> Grid:
     return Grid(("Step", "Who answers", "Share of rows"), rows, text_columns=2)
 
 
-def _option_blocks(measured: Figures, max_error: float, all_options: bool) -> list[Block]:
-    """A table of the options that have rows, worst first, and a warning about those that are missed."""
-    present = [option for option in measured.options if option.rows]
-    present.sort(key=lambda option: (not option.is_missed(max_error), option.right / option.rows))
-    shown = present if all_options else present[:_OPTIONS_PRINTED]
+def options_table(measured: Figures, max_error: float) -> Grid:
     header = ("True label", "Rows", "Answered right", "Automated", "Wrong there")
-    blocks: list[Block] = [Grid(header, [_option_row(option) for option in shown])]
-    if len(shown) < len(present):
-        blocks.append(f"These fare worst. The report has all {len(present)} options.")
+    return Grid(header, [_option_row(option) for option in _worst_first(measured, max_error)])
 
+
+def _worst_first(measured: Figures, max_error: float) -> list[OptionFigures]:
+    """The options that have rows."""
+    present = [option for option in measured.options if option.rows]
+    return sorted(present, key=lambda option: (not option.is_missed(max_error), option.right / option.rows))
+
+
+def option_warnings(measured: Figures, max_error: float) -> list[str]:
+    """On the options that are often missed, and have no bound of their own."""
+    present = _worst_first(measured, max_error)
+    lines = []
     bounded = {bound.options for bound in measured.miss_bounds}
     missed = [option for option in present if option.is_missed(max_error) and (option.option,) not in bounded]
     for option in missed[:_OPTIONS_WARNED_OF]:
@@ -290,10 +325,10 @@ def _option_blocks(measured: Figures, max_error: float, all_options: bool) -> li
         warning = f"Look out for {name}: {option.rows - option.right} of its {option.rows} rows got another answer"
         if measured.certified:
             warning += f", and {option.wrong} of those would have been acted on"
-        blocks.append(f"{warning}.")
+        lines.append(f"{warning}.")
     if missed and measured.certified:
-        blocks.append(_ONLY_OVERALL)
-    return blocks
+        lines.append(_ONLY_OVERALL)
+    return lines
 
 
 def _option_row(option: OptionFigures) -> tuple[object, ...]:
@@ -301,98 +336,3 @@ def _option_row(option: OptionFigures) -> tuple[object, ...]:
     automated = percent(option.automated / option.rows)
     wrong = f"{option.wrong} of {option.automated}" if option.automated else "-"
     return option.option, option.rows, right, automated, wrong
-
-
-# The page
-
-
-def write_report(result: Result, path: Path, notes: Sequence[str] = ()) -> None:
-    """Write the report as one HTML file. `notes` say what became of the earlier profile."""
-    max_error = result.config.max_error
-    sections = []
-    for column, questions in _by_column(result).items():
-        if questions[0].policy.tag_of is not None:
-            sections.append(_tags_summary(column, questions, max_error))
-        sections += [_page_section(question, max_error) for question in questions]
-    if notes:
-        sections.append(Section("The earlier profile", notes))
-    promise = _PROMISE.format(confidence=as_percent(CONFIDENCE), error=as_percent(max_error))
-    sections.append(Section("What a certificate promises", [promise]))
-
-    profile = result.profile
-    subtitle = f"{profile.model}, fingerprint {profile.fingerprint}; profile {profile.hash}"
-    write_page(path, "Calibration", sections, subtitle=subtitle)
-
-
-def is_our_report(path: Path) -> bool:
-    """Whether the file is a calibration report, of this release or an earlier one."""
-    if not path.is_file() or not os.access(path, os.R_OK):
-        return False
-    with path.open("rb") as file:
-        return _HEADER.search(file.read(_HEADER_WITHIN_BYTES)) is not None
-
-
-def _page_section(question: QuestionResult, max_error: float) -> Section:
-    from oneletter.report.charts import reliability_chart, risk_chart  # matplotlib takes a second to load
-
-    fit = question.fit
-    series = {}
-    if fit.before:
-        series["uncorrected"] = _calls(fit.before)
-    series["with the profile"] = _calls(fit.after)
-
-    overview = summary(question, max_error, all_options=True)
-    blocks = [
-        *overview.blocks,
-        *_detail_tables(figures(fit)),
-        *_thresholds_table(fit.certificate),
-        *(f"Can the probabilities be trusted, {name}? {trust(calls)}" for name, calls in reversed(series.items())),
-        reliability_chart(series),
-        risk_chart(series, max_error=max_error),
-        *_alternatives(fit.cascade.estimates),
-    ]
-    return Section(overview.title, blocks)
-
-
-def _detail_tables(measured: Figures) -> list[Block]:
-    compared = [
-        (f"{measured.baseline}, uncorrected", measured.accuracy_before, measured.ece_before, measured.tokens_before),
-        ("with the profile", measured.accuracy_after, measured.ece_after, measured.tokens_after),
-    ]
-    before_and_after = [
-        (name, percent(accuracy), number(calibration_error), number(tokens, 0))
-        for name, accuracy, calibration_error, tokens in compared
-        if accuracy is not None
-    ]
-    stages = [(stage.step, stage.correction, number(stage.stop or None)) for stage in measured.policy]
-    return [
-        Grid(("", "Accuracy", "Calibration error (ECE)", "Tokens a row"), before_and_after),
-        Grid(("Step", "What was learned", "Passes on below"), stages, text_columns=2),
-    ]
-
-
-def _thresholds_table(certificate: Certificate | None) -> list[Block]:
-    if certificate is None:
-        return []
-    rows = []
-    for answer, threshold in certificate.act_by_answer.items():
-        rows.append((answer, "never" if threshold is None else number(threshold, 4)))
-    rows.append(("any other" if rows else "any", number(certificate.act, 4)))
-    return [Grid(("Answer", "Gated act from"), rows)]
-
-
-def _alternatives(estimates: Sequence[CascadeEstimate]) -> list[Block]:
-    """The candidates that automate more than every cheaper one."""
-    if len(estimates) == 1:
-        return []
-    rows = []
-    most_automated = -1.0
-    for estimate in estimates:
-        if estimate.automated > most_automated:
-            most_automated = estimate.automated
-            steps = ", then ".join(step for step, _ in estimate.route)
-            rows.append((steps, number(estimate.cost, 2), percent(estimate.automated), percent(estimate.accuracy)))
-    caption = Message(
-        "What more tokens would buy, as estimated on the fitting rows. {person_cost} and {budget} choose among them."
-    )
-    return [caption, Grid(("Policy", "Cost in plain reads", "Automated", "Accuracy"), rows)]

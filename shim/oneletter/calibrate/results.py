@@ -84,7 +84,7 @@ def _row_notes(dataset: Dataset, recalled: Recalled) -> list[str]:
             )
 
     labelled = set(data.labels.tolist())
-    unlabelled = [outcome for index, outcome in enumerate(data.outcomes) if index not in labelled]
+    unlabelled = [name for index, name in enumerate(data.names) if index not in labelled]
     if unlabelled:
         notes.append(f"No row is labelled {_first_few(unlabelled)}; a correction learns to avoid what it never sees.")
 

@@ -21,13 +21,13 @@ def why_untestable(data: CalibrationData, held_out: Mask, goal: Goal, most_share
     return _too_few_rows(data, goal, most_share) or _too_few_rare_rows(data, held_out, goal)
 
 
-def why_failed(held_out: Predictions, first_step: Thresholds, goal: Goal, outcomes: Sequence[str]) -> str:
+def why_failed(held_out: Predictions, first_step: Thresholds, goal: Goal, names: Sequence[str]) -> str:
     """Which bound the first step of the test did not show."""
     for target, count in zip(goal.misses, count_misses(held_out, first_step, goal), strict=True):
         if p_value(count) > goal.risk:
             return (
                 f"even at the strictest thresholds, {count.losses} of {count.rows} held out of "
-                f"{rows_of(target.options(outcomes))} were missed, which does not show {as_percent(target.max_miss)}; "
+                f"{rows_of(target.options(names))} were missed, which does not show {as_percent(target.max_miss)}; "
                 "label more rows"
             )
     wrong = held_out.wrong[reaches(held_out, first_step)]
@@ -55,7 +55,7 @@ def _too_few_rows(data: CalibrationData, goal: Goal, most_share: float) -> str |
     if len(labels) == 0:
         return f"rows picked for review are not a fair sample; drawn at random, {need}"
     if len(labels) == 1:
-        return f"every row has the label {data.outcomes[labels[0]]!r}; with at least two labels among them, {need}"
+        return f"every row has the label {data.names[labels[0]]!r}; with at least two labels among them, {need}"
     if goal.test_rows < needed:
         return f"there are {data.is_random.sum()} independent rows, and {need}"
     return None
@@ -71,7 +71,7 @@ def _too_few_rare_rows(data: CalibrationData, held_out: Mask, goal: Goal) -> str
             continue
         more = math.ceil((needed - present) * len(labels) / goal.test_rows)
         reason = (
-            f"to miss at most {as_percent(target.max_miss)} of {rows_of(target.options(data.outcomes))}, {needed} of "
+            f"to miss at most {as_percent(target.max_miss)} of {rows_of(target.options(data.names))}, {needed} of "
             f"them must be held out, not {present}; label at least {more:,} more of them"
         )
         share = float(target.rows(labels).mean())

@@ -94,6 +94,8 @@ class Student:
 
     outcomes: tuple[str, ...]
     embedded: QuestionEmbeddings
+    names: tuple[str, ...] = ()
+    """What a message calls each outcome, if not by the outcome itself."""
 
 
 @dataclass(frozen=True)
@@ -252,7 +254,7 @@ def _too_few_rare_rows(student: Student, test: _Test, goal: Goal) -> str | None:
         present = int(target.rows(test.for_misses.labels).sum())
         needed = rows_needed(target.max_miss)
         if present < needed:
-            rows = rows_of(target.options(student.outcomes))
+            rows = rows_of(target.options(student.names or student.outcomes))
             return f"showing that it keeps {rows} takes {needed} of them in its test, which had {present}"
     return None
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from oneletter.bench import report, retrieval, runner
+from oneletter.bench import page, report, retrieval, runner
 from oneletter.bench.compare import compare as compare_runs
 from oneletter.bench.compare import sections as comparison_sections
 from oneletter.bench.results import Method
@@ -176,7 +176,7 @@ def rescore(
     run = load_run(results, known)
     summary = summarise(run, Assumptions(endpoint_kind, price_in_per_m, price_out_per_m, cost_axis))
     if html:
-        report.write_report(html, run, summary, known)
+        page.write_report(html, run, summary, known)
         stderr.print(f"Wrote {html}")
     if as_json:
         print(json.dumps(summary.to_json(), indent=2))
@@ -266,7 +266,7 @@ def _describe_change(change: Change) -> str:
 
 
 def _describe_answer(top: TopAnswer) -> str:
-    text = f"{printable(top.answer, 60)} at {top.probability:.2f}"
+    text = f"{printable(top.name, 60)} at {top.probability:.2f}"
     if top.gate and top.certified:
         return f"{text} ({top.gate}, certified)"
     if top.gate:

@@ -2,21 +2,33 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from oneletter.errors import Message, Speller, UsageError, command_line_spelling, spell
 from oneletter.files import check_outputs
 from oneletter.prevalence.workflow import OptionCount, QuestionCount
-from oneletter.report.blocks import Block, Grid, Section, as_text, percent, write_page
+from oneletter.report.blocks import Block, Details, Grid, Section, as_text, percent
+from oneletter.report.page import write_page
 
 Counts = Mapping[str, QuestionCount]
 
 _TITLE = "Estimated counts"
 _BAR_CELLS = 24
 _MAX_OPTIONS_CHARTED_BY_PART = 12
+_MAX_ROWS_UNFOLDED = 12
+_PARTS = "By {by}, each from its own labels:"
 _HEADER = ["Count", "Low", "High", "Share", "Range", "Model said"]
+_GLOSSARY = {
+    "Count": "The estimate of how many rows truly have this option.",
+    "Low": "With High, a 95% interval: the true count very likely lies between the two.",
+    "Share": "The count as a share of the rows.",
+    "Range": "Low and High as shares.",
+    "Model said": "How many rows got this answer. It has the model's mistakes in it, which the labels correct.",
+    "Labels": "How many of those rows a person labelled. Fewer labels make the interval wider.",
+    "Out of fold": "The profile learned from some of these labels. A fit that left such a row out answered it.",
+}
 _METHODS = {
     "answers": "the model's answers and {labels:,} random labels",
     "out_of_fold": "the profile's answers and {labels:,} random labels (out of fold, where it learned from them)",
@@ -33,7 +45,14 @@ def as_data(counts: Counts, speller: Speller = command_line_spelling) -> dict[st
 
 
 def summary(counts: Counts, by: str | None, speller: Speller = command_line_spelling) -> str:
-    sections = [_section(name, question, by, speller, with_bars=True) for name, question in counts.items()]
+    sections = []
+    for name, question in counts.items():
+        question = _in_words(question)
+        blocks = _totals(question, with_bars=True)
+        if by:
+            blocks += [_PARTS.format(by=by), _parts_table(question, by, with_bars=True)]
+        blocks += [spell(note, speller) for note in question.notes]
+        sections.append(Section(_title(name, question), blocks))
     return as_text(sections)
 
 
@@ -53,48 +72,74 @@ def write_report(counts: Counts, by: str | None, path: Path, speller: Speller = 
 
     sections = []
     for name, question in counts.items():
-        charts = [share_chart(_shares(question.options, question.rows), name)]
-        commonest = sorted(_options_by_part(question), key=lambda option: -question.options[option].count)
-        for option in commonest[:_MAX_OPTIONS_CHARTED_BY_PART] if by else ():
-            shares: dict[str, tuple[float, float, float, float]] = {}
-            for value, part in question.by.items():
-                shares |= _shares({_part_name(value): part.options[option]}, part.rows)
-            charts.append(share_chart(shares, f"{name}: {option}, by {by}"))
-        section = _section(name, question, by, speller, with_bars=False)
-        sections.append(Section(section.title, [*section.blocks, *charts]))
-    write_page(path, _TITLE, sections, subtitle="Each option's true count, with a 95% interval")
+        question = _in_words(question)
+        blocks = [*_totals(question, with_bars=False), *(spell(note, speller) for note in question.notes)]
+        blocks.append(share_chart(_shares(question.options, question.rows), name))
+        if by:
+            blocks.append(_PARTS.format(by=by))
+            commonest = sorted(_options_by_part(question), key=lambda option: -question.options[option].count)
+            for option in commonest[:_MAX_OPTIONS_CHARTED_BY_PART]:
+                shares: dict[str, tuple[float, float, float, float]] = {}
+                for value, part in question.by.items():
+                    shares |= _shares({_part_name(value): part.options[option]}, part.rows)
+                blocks.append(share_chart(shares, f"{name}: {option}, by {by}"))
+            blocks.append(_folded_if_long(_parts_table(question, by, with_bars=False), f"The figures by {by}"))
+        sections.append(Section(_title(name, question), blocks))
+    write_page(path, _TITLE, sections, subtitle="Each option's true count, with a 95% interval", glossary=_GLOSSARY)
 
 
-def _section(name: str, question: QuestionCount, by: str | None, speller: Speller, *, with_bars: bool) -> Section:
-    header = list(_HEADER)
-    if with_bars:
-        header.append("")
+def _folded_if_long(table: Grid, title: str) -> Block:
+    if len(table.rows) > _MAX_ROWS_UNFOLDED:
+        return Details(title, [table])
+    return table
 
-    def cells(count: OptionCount, longest: float) -> list[str]:
-        numbers = [f"{value:,}" for value in (count.count, count.low, count.high)]
-        numbers += [percent(count.share), f"{percent(count.share_low)} to {percent(count.share_high)}"]
-        numbers.append(f"{count.answered:,}")
-        if with_bars:
-            numbers.append(_bar(count, longest))
-        return numbers
 
+def _in_words(question: QuestionCount) -> QuestionCount:
+    """The same counts, with a score's levels named by their words."""
+
+    def renamed(options: Mapping[str, OptionCount]) -> dict[str, OptionCount]:
+        return {question.levels.get(option, option): count for option, count in options.items()}
+
+    parts = {value: replace(part, options=renamed(part.options)) for value, part in question.by.items()}
+    return replace(question, options=renamed(question.options), by=parts, levels={})
+
+
+def _title(name: str, question: QuestionCount) -> str:
+    return f"{name}: {question.rows:,} rows"
+
+
+def _totals(question: QuestionCount, *, with_bars: bool) -> list[Block]:
     longest = max(count.share_high for count in question.options.values())
-    rows = [[option, *cells(count, longest)] for option, count in question.options.items()]
+    rows = [[option, *_cells(count, longest, with_bars)] for option, count in question.options.items()]
     source = _METHODS[question.method].format(labels=question.labels)
-    blocks: list[Block] = [f"From {source}. Low to high is a 95% interval.", Grid(["Option", *header], rows)]
-    blocks += _advice_on_labels(question)
+    terms = ["Out of fold"] if question.method == "out_of_fold" else []
+    table = Grid(["Option", *_header(with_bars)], rows, terms=terms)
+    return [f"From {source}. Low to high is a 95% interval.", table, *_advice_on_labels(question)]
 
-    if by:
-        rows = []
-        for option in _options_by_part(question):
-            longest = max(part.options[option].share_high for part in question.by.values())
-            for value, part in question.by.items():
-                sizes = [f"{part.rows:,}", f"{part.labels:,}"]
-                rows.append([option, _part_name(value), *sizes, *cells(part.options[option], longest)])
-        blocks.append(f"By {by}, each from its own labels:")
-        blocks.append(Grid(["Option", by, "Rows", "Labels", *header], rows, text_columns=2))
-    blocks += [spell(note, speller) for note in question.notes]
-    return Section(f"{name}: {question.rows:,} rows", blocks)
+
+def _parts_table(question: QuestionCount, by: str, *, with_bars: bool) -> Grid:
+    rows = []
+    for option in _options_by_part(question):
+        longest = max(part.options[option].share_high for part in question.by.values())
+        for value, part in question.by.items():
+            sizes = [f"{part.rows:,}", f"{part.labels:,}"]
+            rows.append([option, _part_name(value), *sizes, *_cells(part.options[option], longest, with_bars)])
+    return Grid(["Option", by, "Rows", "Labels", *_header(with_bars)], rows, text_columns=2)
+
+
+def _header(with_bars: bool) -> list[str]:
+    if with_bars:
+        return [*_HEADER, ""]
+    return _HEADER
+
+
+def _cells(count: OptionCount, longest: float, with_bars: bool) -> list[str]:
+    cells = [f"{value:,}" for value in (count.count, count.low, count.high)]
+    cells += [percent(count.share), f"{percent(count.share_low)} to {percent(count.share_high)}"]
+    cells.append(f"{count.answered:,}")
+    if with_bars:
+        cells.append(_bar(count, longest))
+    return cells
 
 
 def _options_by_part(question: QuestionCount) -> list[str]:

@@ -29,7 +29,7 @@ from oneletter.report.blocks import shared_notes
 from oneletter.schemas.request import Question
 from oneletter.schemas.tags import TagSet, by_column
 from oneletter.tables.cells import fold
-from oneletter.tables.labels import answer_names
+from oneletter.tables.labels import answer_names, answer_words
 from oneletter.tables.layouts import is_review, is_sample
 from oneletter.tables.table import Table, some
 
@@ -78,6 +78,8 @@ class QuestionCount(PartCount):
     method: Method
     notes: list[str]
     by: dict[str, PartCount] = field(default_factory=dict)
+    levels: dict[str, str] = field(default_factory=dict)
+    """For a score, the words of each of its `options`."""
 
 
 def count_table(
@@ -353,7 +355,7 @@ def _count_question(
         with_answer = answered.answers[name].rows[outcome]
         options[option] = replace(count, answered=with_answer, labels_to_halve=to_halve[outcome])
     parts = {value: count_part(copies) for value, copies in answered.parts()}
-    return QuestionCount(whole.rows, whole.labels, options, method, notes, parts)
+    return QuestionCount(whole.rows, whole.labels, options, method, notes, parts, answer_words(question))
 
 
 def _option_count(count: Count, rows: int, answered: int, labelled: int) -> OptionCount:

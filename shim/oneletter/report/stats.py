@@ -4,13 +4,16 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
+from operator import itemgetter
 from statistics import NormalDist, fmean
+from typing import NamedTuple
 
 Call = tuple[float, bool]
 """One answer: its top probability, and whether it was right."""
 Interval = tuple[float, float]
 
 BINS = 10
+_TOP = itemgetter(0)
 _Z = NormalDist().inv_cdf(0.975)
 
 
@@ -29,9 +32,8 @@ class Bin:
         return self.correct / self.n
 
 
-@dataclass(frozen=True)
-class Cut:
-    """A point on the risk-coverage curve: the answers whose probability is at least `threshold`."""
+class Cut(NamedTuple):
+    """A point on the risk-coverage curve: the answers accepted so far, the last of them at `threshold`."""
 
     threshold: float
     accepted: int
@@ -40,6 +42,10 @@ class Cut:
     @property
     def right(self) -> int:
         return self.accepted - self.wrong
+
+    @property
+    def risk(self) -> float:
+        return self.wrong / self.accepted
 
 
 def mean(values: Iterable[float | None]) -> float | None:
@@ -94,15 +100,19 @@ def ece(bins: Sequence[Bin]) -> float | None:
     return math.fsum(group.n * abs(group.accuracy - group.mean_confidence) for group in bins) / answers
 
 
-def risk_coverage(calls: Iterable[Call]) -> list[Cut]:
-    """The risk-coverage curve, from the surest answer down. No cut splits answers that have the same probability."""
+def risk_coverage(*groups: Iterable[Call]) -> list[Cut]:
+    """The risk-coverage curve, from the surest answer down. No cut splits answers that have the same probability.
+
+    All of a group's answers are accepted before any of the next group's.
+    """
     cuts = []
     accepted = wrong = 0
-    for threshold, tied in groupby(sorted(calls, reverse=True), key=lambda call: call[0]):
-        for _, right in tied:
-            accepted += 1
-            wrong += not right
-        cuts.append(Cut(threshold, accepted, wrong))
+    for calls in groups:
+        for threshold, tied in groupby(sorted(calls, key=_TOP, reverse=True), key=_TOP):
+            for _, right in tied:
+                accepted += 1
+                wrong += not right
+            cuts.append(Cut(threshold, accepted, wrong))
     return cuts
 
 

@@ -14,9 +14,14 @@ _LEADING_NUMBER = re.compile(r"[(\[+]?(-?\d+(?:[.,]\d+)?)")
 
 
 def outcome_names(question: Question) -> dict[str, str]:
-    """A different name for each outcome. A score's level goes by its words, shortened to one line."""
+    """A different name for each outcome. A score's level goes by its words."""
+    return level_words(question) or {outcome: outcome for outcome in question.outcomes}
+
+
+def level_words(question: Question) -> dict[str, str]:
+    """Each level's words, shortened to one line and made to differ. Empty unless the question is a score."""
     if not isinstance(question, Score):
-        return {outcome: outcome for outcome in question.outcomes}
+        return {}
 
     words = [printable(_words(level), _MAX_NAME_LENGTH) for level in question.criteria]
     counts = Counter(words)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from oneletter.documents import normalize
 from oneletter.errors import Message, UsageError
-from oneletter.schemas.levels import leading_number
+from oneletter.schemas.levels import leading_number, level_words
 from oneletter.schemas.request import Choice, Question, Score, Text
 from oneletter.schemas.tags import NO_TAG, NOT_LABELLED, TagSet, by_column
 from oneletter.tables.cells import Cell, TagList, as_text, fold, is_empty, unguard
@@ -263,6 +263,12 @@ def answer_names(question: Question) -> dict[str, str]:
     """Each outcome as an answered table spells it."""
     names = {outcome: outcome for outcome in question.outcomes}
     return names | {str(level): name for level, name in level_names(question).items()}
+
+
+def answer_words(question: Question) -> dict[str, str]:
+    """For a score, the words of each level that an answered table spells in this way."""
+    spelled = answer_names(question)
+    return {spelled[level]: words for level, words in level_words(question).items()}
 
 
 def label_names(question: Question) -> dict[str, str]:

@@ -1,0 +1,86 @@
+"""Whether the probabilities given to one question's answers mean what they state."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
+
+from oneletter.errors import printable
+from oneletter.report.stats import Bin, Call, ece, reliability
+
+TRUST_TITLE = "Can the probabilities be trusted?"
+MIN_ANSWERS = 30
+
+_YES = "Yes"
+_TOO_FEW = "Too few answers to tell"
+_GOOD_ECE = 0.05
+_DOMINANT_SHARE = 0.8
+
+
+def verdict(calls: Sequence[Call], answers: Sequence[str] = ()) -> str:
+    """The answer in a few words. `answers` has what each call answered."""
+    overall = _judge(calls)
+    if overall != _YES:
+        return overall
+    commonest, others = _without_commonest(calls, answers)
+    if commonest is not None and _judge(others) != _YES:
+        return f"Yes, where it answers “{printable(commonest, 40)}”"
+    return _YES
+
+
+def trust(calls: Sequence[Call], answers: Sequence[str] = ()) -> str:
+    """The verdict, with the figures behind it."""
+    gap = ece(reliability(calls))
+    if gap is None or len(calls) < MIN_ANSWERS:
+        return f"{_TOO_FEW}: there are {len(calls)}, and it takes at least {MIN_ANSWERS}."
+
+    answer = verdict(calls, answers)
+    on_others = ""
+    if answer == _YES:
+        answer += ", on rows like these"
+    elif answer == _TOO_FEW:
+        answer += ": chance alone could explain the gap"
+    elif answer.startswith(_YES):
+        _, others = _without_commonest(calls, answers)
+        on_others = f" And where it answers anything else? {trust(others)}"
+    confidence = fmean([top for top, _ in calls])
+    accuracy = fmean([right for _, right in calls])
+    return (
+        f"{answer}. Over {len(calls):,} answers the probability given averaged {confidence:.1%}, "
+        f"and {accuracy:.1%} were right. "
+        f"Among answers of like probability, the two were {100 * gap:.1f} points apart on average.{on_others}"
+    )
+
+
+def _without_commonest(calls: Sequence[Call], answers: Sequence[str]) -> tuple[str | None, list[Call]]:
+    """An answer that is so common that it would hide any fault of the others, if there is one; and those others."""
+    for commonest, count in Counter(answers).most_common(1):
+        if count >= _DOMINANT_SHARE * len(answers):
+            return commonest, [call for call, answer in zip(calls, answers, strict=True) if answer != commonest]
+    return None, []
+
+
+def _judge(calls: Sequence[Call]) -> str:
+    bins = reliability(calls)
+    gap = ece(bins)
+    if gap is None or len(calls) < MIN_ANSWERS:
+        return _TOO_FEW
+    if gap <= _GOOD_ECE:
+        return _YES
+    if gap <= _ece_by_chance(bins):
+        return _TOO_FEW
+
+    excess = fmean([top - right for top, right in calls])
+    if abs(excess) < gap / 2:
+        return "No: some are too high, and others too low"
+    if excess > 0:
+        return "No: they are too high"
+    return "No: they are too low"
+
+
+def _ece_by_chance(bins: Sequence[Bin]) -> float:
+    """The ECE that perfect probabilities would seldom exceed on so few answers: its mean and two deviations."""
+    variances = [group.n * group.mean_confidence * (1 - group.mean_confidence) for group in bins]
+    mean = sum(math.sqrt(2 / math.pi * variance) for variance in variances)
+    deviation = math.sqrt((1 - 2 / math.pi) * sum(variances))
+    return (mean + 2 * deviation) / sum(group.n for group in bins)
