@@ -1,6 +1,7 @@
 """The playground as a new user tries it."""
 
 import json
+import logging
 import re
 from pathlib import Path
 
@@ -64,6 +65,11 @@ def test_a_pasted_list_becomes_rows_and_its_winner_comes_first(page, shim_url):
         ("choice", "Name of option 1", "a\tone\nb", {"a": "one", "b": None}),
         ("choice", "Meaning of option 1", "1. a: one\n\n2. b: two: more", {"a": "one", "b": "two: more"}),
         ("score", "Meaning of level 0", "- 1: calm\n- 2: cross", ["1: calm", "2: cross"]),
+        ("choice", "Name of option 1", "a: one\nb\nc:\n9:30", {"a": "one", "b": None, "c": None, "9:30": None}),
+        ("choice", "Name of option 1", 'a\t"x\r\n""y"""\r\nb: c\t\r\n', {"a": 'x\n"y"', "b: c": None}),
+        ("choice", "Meaning of option 1", 'Name\tMeaning\na\t5" nail\nb\ttwo', {"a": '5" nail', "b": "two"}),
+        ("choice", "Name of option 1", "\ta\tone\n\tb\ttwo\tmore", {"a": "one", "b": "two; more"}),
+        ("score", "Meaning of level 0", "1\tcalm\n2\tcross", ["1: calm", "2: cross"]),
     ],
 )
 def test_lists_as_people_copy_them(page, shim_url, kind, name, text, criteria):
@@ -75,8 +81,52 @@ def test_lists_as_people_copy_them(page, shim_url, kind, name, text, criteria):
 def test_a_description_may_have_several_lines(page, shim_url):
     page.goto(shim_url)
     field(page, "Meaning of option 1").clear()
-    paste(page, "Meaning of option 1", "one\ntwo")
-    assert sent(page)["team"]["criteria"]["billing"] == "one\ntwo"
+    paste(page, "Meaning of option 1", "one\n\ttwo")
+    assert sent(page)["team"]["criteria"]["billing"] == "one\n\ttwo"
+
+
+def test_two_columns_are_rows_wherever_they_are_pasted(page, shim_url):
+    page.goto(shim_url)
+    paste(page, "Meaning of option 3", "a\tone\nb\ttwo")
+    paste(page, "Name of option 5", "c\tthree")
+    criteria = sent(page)["team"]["criteria"]
+    assert list(criteria.items())[2:] == [
+        ("technical", "Bugs and trouble signing in"),
+        ("a", "one"),
+        ("b", "two"),
+        ("c", "three"),
+    ]
+
+
+def test_undo_goes_step_by_step_and_redo_comes_back(page, shim_url):
+    def form():
+        return page.locator("#questions :is(input, textarea, select)").evaluate_all("all => all.map(f => f.value)")
+
+    blank(page, shim_url, "choice")
+    edits = [
+        lambda: paste(page, "Name of option 1", "a\nb\nc"),
+        lambda: field(page, "Meaning of option 1").press_sequentially("first"),
+        lambda: field(page, "Meaning of option 2").press_sequentially("second"),
+        button(page, "Move option 3 up").click,
+        button(page, "Remove option 1").click,
+        button(page, "Add a question: Score").click,
+    ]
+    forms = [form()]
+    for edit in edits:
+        edit()
+        forms.append(form())
+    for earlier in forms[-2::-1]:
+        button(page, "Undo").click()
+        assert form() == earlier
+    for later in forms[1:]:
+        page.keyboard.press("Control+Shift+Z")
+        assert form() == later
+    expect(button(page, "Redo")).to_be_disabled()
+
+    page.keyboard.press("Control+z")
+    field(page, "Meaning of option 1").press_sequentially("third")
+    expect(button(page, "Redo")).to_be_disabled()
+    assert sent(page) == {"question_1": {"type": "choice", "criteria": {"c": "third", "b": "second"}}}
 
 
 @pytest.mark.parametrize(
@@ -105,10 +155,10 @@ def test_a_double_click_removes_one_item_and_that_can_be_undone(page, shim_url):
     after = sent(page)
     assert list(after) == ["team", "mood"] and list(after["team"]["criteria"]) == ["shipping", "technical"]
     expect(page.locator("#done")).to_have_text("Removed “urgent”.")
-    button(page, "Undo").click()
-    button(page, "Undo").click()
+    for _ in range(3):
+        button(page, "Undo").click()
     assert json.dumps(sent(page)) == json.dumps(before)
-    expect(button(page, "Undo")).to_be_hidden()
+    expect(button(page, "Undo")).to_be_disabled()
 
 
 def test_questions_options_and_levels_can_be_reordered(page, shim_url):
@@ -134,6 +184,13 @@ def test_a_reload_asks_before_it_loses_an_edit(page, shim_url):
     button(page, "Blank").click()
     page.reload()
     assert asked == ["beforeunload"]
+    for change in (lambda: page.get_by_label("act from").fill("80"), page.get_by_label("Use my own gates").uncheck):
+        asked.clear()
+        expect(page.locator("#server")).to_contain_text("fake-model")
+        page.get_by_text("Gates and effort").click()
+        change()
+        page.reload()
+        assert asked == ["beforeunload"]
 
 
 def test_a_questions_file_is_loaded(page, shim_url, tmp_path):
@@ -180,18 +237,31 @@ def test_a_tie_and_none_of_these_are_shown(page, shim_url, answer, verdict, mark
     expect(page.locator(".top-outcome .percent")).to_have_text(marked)
 
 
-def test_the_status_follows_an_engine_that_stops_while_the_user_types(page, fake):
+def test_the_status_follows_an_engine_that_stops_while_the_page_is_idle(page, fake):
     port = free_port()
     with running_shim(vllm=f"http://127.0.0.1:{port}") as url:
         with running(fake, port):
             page.goto(url)
             expect(page.locator("#code")).to_contain_text("charged twice")
-            expect(page.locator("#panel")).not_to_have_attribute("aria-busy", "true")
-            card = page.request.get(f"{url}/health").json()
-        # The server trusts its last look at the engine for a moment.
-        page.route("**/health", lambda route: route.fulfill(json=card), times=1)
-        field(page, "State").fill("still typing")
+            expect(page.locator("#server")).to_contain_text("fake-model")
         expect(page.locator("#server")).to_have_text("Not ready")
+
+
+def test_the_status_is_not_ready_while_the_server_hangs(page, shim_url):
+    page.goto(shim_url)
+    expect(page.locator("#server")).to_contain_text("fake-model")
+    held = []
+    page.route("**/playground/health*", lambda route: held.append(route), times=1)
+    expect(page.locator("#server")).to_have_text("Waiting for the server…")
+    held[0].continue_()
+    expect(page.locator("#server")).to_contain_text("fake-model")
+
+
+def test_the_pages_polling_stays_out_of_the_access_log(shim, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("oneletter"), "propagate", True)
+    caplog.set_level("INFO", "oneletter")
+    assert shim.get("/playground/health").json() == shim.get("/health").json()
+    assert "GET /health" in caplog.text and "GET /playground/health" not in caplog.text
 
 
 def test_code_has_the_keys_header_before_the_key_is_given(page, fake_url):

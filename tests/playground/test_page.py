@@ -130,6 +130,7 @@ def test_a_request_of_all_three_types_is_made_by_keyboard_alone(page, shim_url):
 
 def test_edits_are_kept_and_older_answers_are_marked(page, shim_url):
     page.goto(shim_url)
+    expect(page.locator("#server")).to_contain_text("fake-model")
     decide(page)
     field(page, "State").fill("mine")
     expect(page.locator("#results-title")).to_have_text("Answers, before your edit")
@@ -146,7 +147,7 @@ def test_edits_are_kept_and_older_answers_are_marked(page, shim_url):
     sent = decide(page).request.post_data_json
     assert sent["state"] == "mine" and list(sent["questions"]) == ["team", "urgent"]
     assert list(sent["questions"]["team"]["criteria"]) == ["billing", "shipping", "technical"]
-    assert sent["x_options"] == {"reread": True, "gates": {"act": 0.701, "confirm": 0.6}}
+    assert sent["x_options"] == {"reread": True, "gates": {"act": 0.701, "confirm": 0.6}, "trace": True}
     expect(page.locator("#results-title")).to_have_text("Answers")
 
 
@@ -191,6 +192,8 @@ def test_copied_code_runs_and_asks_the_same_thing(page, fake, fake_url, tmp_path
             field(page, f"Name of option {number}").fill(name)
         reply, prompts = decide(page).json(), questions_read(fake)
         assert len(prompts) == 3
+        for answer in reply["answers"].values():
+            del answer["x_trace"]  # only the page's own call asks for it
         assert page.locator(".outcome").all_text_contents()[:3] == list(reply["answers"]["team"]["probabilities"])
         assert list(reply["answers"]["team"]["probabilities"]) == names
         assert all(("12345678901234567891" if exact else AWKWARD) in prompt for prompt in prompts)
@@ -263,6 +266,9 @@ def test_the_servers_failures_are_told_in_plain_words(page, fake, fake_url):
         expect(page.locator("#size")).to_contain_text("too long for the model")
         decide(page)
         expect(error).to_have_text(re.compile(r"The state is too long: the prompt has 9,\d+ tokens.* takes 8,191\."))
+        cut = decide(page, button(page, "Decide on its start and end").click)
+        assert cut.json()["answers"]["team"]["x_omitted_tokens"]
+        expect(page.get_by_role("article", name="team")).to_contain_text("left out of the middle of the state")
         field(page, "State").fill("short")
         for status, words in ((500, "The model's engine failed"), (429, "The server is busy"), (401, "engine")):
             fake.tamper = lambda path, _, *reply, status=status: (status, {}) if "completions" in path else reply
@@ -308,9 +314,10 @@ def test_a_profiles_gate_is_shown_with_its_bound(page, shim, fake_url, tmp_path)
     with running_shim(vllm=fake_url, profile=tmp_path / "profile.json") as url:
         page.goto(url)
         expect(page.locator("#server")).to_contain_text("fake-model")
+        expect(page.locator("#load-notes")).to_contain_text("too old to hold the wording of urgent")
         decide(page)
         expect(page.locator(".gate")).to_have_text(["act"])
-        expect(page.get_by_role("article", name="urgent")).to_contain_text("certified: at most 5.0%")
+        expect(page.get_by_role("article", name="urgent")).to_contain_text("Certified: at most 5.0%")
         expect(page.get_by_role("article", name="team")).to_contain_text("No gate")
         field(page, "Question").nth(1).fill("Is it pressing?")
         decide(page)

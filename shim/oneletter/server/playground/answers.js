@@ -1,35 +1,29 @@
 // A reply, drawn as bars.
 
 import { byId, count, el } from "./dom.js";
+import { isBlank, optionNames } from "./draft.js";
 import { keycap } from "./editor.js";
+import { percent, promises, remarks, whoAnswered, whyGate } from "./notes.js";
 
-const GATES = {
-  act: "Sure enough to act on",
-  confirm: "Suggest it, and let a person confirm",
-  escalate: "Too unsure: hand it to a person",
-};
-const LOW_LABEL_MASS = 0.5;
 const TIED_WITHIN = 0.001; // what the percentages cannot tell apart
 const LONG_LIST = 10;
 const TOP_FEW = 5;
-
-/** Rounding must not turn a doubt into certainty. */
-function percent(probability) {
-  if (probability > 0 && probability < 0.001) return "<0.1%";
-  if (probability < 1 && probability > 0.999) return ">99.9%";
-  return `${(100 * probability).toFixed(1)}%`;
-}
 
 /** In the order in which they were asked. */
 function outcomes(question, answer) {
   if (answer.type === "noul") {
     return [{ key: "yes", name: "Yes", p: answer.noul }, { key: "no", name: "No", p: 1 - answer.noul }];
   }
-  const named =
-    answer.type === "score"
-      ? Object.entries(answer.legend).map(([level, text]) => [level, `${level} · ${text}`])
-      : question.rows.choice.map((row) => row.name.trim()).filter(Boolean).map((name) => [name, name]);
-  return named.map(([key, name]) => ({ key, name, p: answer.probabilities[key] }));
+  if (answer.type === "choice") return optionNames(question).map((key) => ({ key, name: key, p: answer.probabilities[key] }));
+  const levels = question.rows.score.filter((row) => !isBlank(row));
+  return Object.entries(answer.probabilities).map(([key, p]) => ({ key, name: `${key} · ${levels[key]?.text ?? ""}`, p }));
+}
+
+/** Each outcome's letter. There are none if the encoder answered, or if pages or orders each had their own. */
+function lettersOf({ x_trace: trace = [], x_pages: pages, x_orders: orders }) {
+  const options = trace.at(-1)?.options;
+  if (!options || pages || orders > 1) return new Map();
+  return new Map(Object.entries(options).map(([letters, outcome]) => [outcome, letters]));
 }
 
 function bar({ name, p }, letters, isTop) {
@@ -38,35 +32,16 @@ function bar({ name, p }, letters, isTop) {
   return el(
     "li",
     { className: isTop ? "bar top-outcome" : "bar" },
-    keycap(letters ?? "·"),
+    keycap(letters),
     el("span", { className: "outcome", dir: "auto" }, name),
     el("span", { className: "track", ariaHidden: "true" }, fill),
     el("span", { className: "percent", title: String(p) }, percent(p)),
   );
 }
 
-function notes(answer) {
-  const { x_bound: bound, x_gate: gate, x_label_mass: mass } = answer;
-  const proof = bound
-    ? `certified: at most ${percent(bound.max_error)} of “act” answers are wrong, with ${percent(bound.confidence)} confidence`
-    : "not certified";
-  return [
-    gate ? `${GATES[gate]} (${proof}).` : !answer.x_uncertified && "No gate: the server has no profile for this question.",
-    ...(answer.x_miss_bounds ?? []).map(
-      ({ options, max_miss: most }) => `At most ${percent(most)} of true “${options.join("”, “")}” rows are acted on as something else.`,
-    ),
-    answer.x_uncertified && `The certificate does not apply: ${answer.x_uncertified}.`,
-    answer.x_suspended && "An alarm has suspended the certificate.",
-    answer.x_none !== undefined && "The API gives “none of these” apart, as x_none, and scales the rest to 100%.",
-    answer.x_orders > 1 && `Read in ${answer.x_orders} orders.`,
-    answer.x_reason && (answer.x_reason === "deadline" ? "Reasoning ran out of time." : "Answered after reasoning."),
-    mass < LOW_LABEL_MASS && `The model gave the option letters only ${percent(mass)} in all, so trust this less.`,
-  ].filter(Boolean).join(" ");
-}
-
 function withNone(all, none) {
   if (none === undefined) return all;
-  return [...all.map((each) => ({ ...each, p: each.p * (1 - none) })), { name: "None of these", p: none }];
+  return [...all.map((outcome) => ({ ...outcome, p: outcome.p * (1 - none) })), { name: "None of these", p: none }];
 }
 
 function headline(winners) {
@@ -82,7 +57,9 @@ function bars(ranked, all, draw) {
   return [el("ul", {}, ...ranked.slice(0, TOP_FEW).map(draw)), el("details", {}, summary, el("ul", {}, ...rest.map(draw)))];
 }
 
-function card(question, answer, labels) {
+function card(question, { reply, ownGates }) {
+  const answer = reply.answers[question.id.trim()];
+  const letters = lettersOf(answer);
   const own = outcomes(question, answer);
   const all = withNone(own, answer.x_none);
   const ranked = all.toSorted((a, b) => b.p - a.p);
@@ -104,8 +81,9 @@ function card(question, answer, labels) {
       answer.x_gate && el("span", { className: `gate ${answer.x_gate}` }, answer.x_gate),
     ),
     average && el("p", { className: "average" }, average),
-    ...bars(ranked, all, (each) => bar(each, each.key && labels?.[each.key], winners.includes(each))),
-    el("p", { className: "note" }, notes(answer)),
+    ...bars(ranked, all, (outcome) => bar(outcome, letters.get(outcome.key), winners.includes(outcome))),
+    el("p", { className: "why" }, whyGate(answer, ownGates)),
+    el("p", { className: "note" }, [whoAnswered(answer, reply.model), ...remarks(answer), ...promises(answer, ownGates)].join(" ")),
   );
 }
 
@@ -116,21 +94,17 @@ export function bringIntoView() {
   if (top < 0 || bottom > innerHeight) byId("results").scrollIntoView({ block: "start" });
 }
 
-/** `result` has the questions as they were asked, the reply, its inspection if there is one, and the time taken. */
+/** `result` has the questions as they were asked, whether the gates were the user's own, the reply, and the time taken. */
 export function showAnswers(result) {
   if (!result) {
-    const keys = el("div", { className: "keys" }, ...["A", "B", "C"].map(keycap));
+    const keys = el("div", { className: "keys" }, ...["A", "B", "C"].map((letter) => keycap(letter)));
     const words = "Each option gets a letter, and the model reads the prompt once. Press Decide to see how likely it finds each letter.";
     byId("answers").replaceChildren(el("div", { className: "empty" }, keys, el("p", {}, words)));
     byId("cost").replaceChildren();
     return;
   }
-  const { questions, reply, inspection, ms } = result;
-  const cards = questions.map((question) => {
-    const id = question.id.trim();
-    return card(question, reply.answers[id], inspection?.questions[id].labels);
-  });
-  byId("answers").replaceChildren(...cards);
+  const { questions, reply, ms } = result;
+  byId("answers").replaceChildren(...questions.map((question) => card(question, result)));
   const time = ms < 1000 ? `${Math.round(ms)} ms` : `${(ms / 1000).toFixed(1)} s`;
   const { input_tokens: read, output_tokens: written } = reply.usage;
   byId("cost").textContent = `${time} · ${count(read, "token")} in · ${written.toLocaleString("en")} out`;

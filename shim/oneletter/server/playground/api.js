@@ -1,9 +1,17 @@
 // Calls to the server that served this page, with every failure put in plain words.
 
+const TOO_LONG = "max_tokens_exceeded";
+
 export class ApiError extends Error {
-  constructor(message, status = 0) {
+  constructor(message, status = 0, reply = null) {
     super(message);
     this.status = status;
+    this.reply = reply;
+  }
+
+  get isTooLong() {
+    const detail = this.reply?.detail;
+    return detail?.error_type === TOO_LONG || detail?.[0]?.type === TOO_LONG;
   }
 }
 
@@ -16,18 +24,24 @@ const LEADS = {
   503: "The server is not ready",
 };
 
+const withoutCode = (message) => message.replace(`${TOO_LONG}: `, "");
+
+function subjectOf([, part, name]) {
+  if (part === "questions" && name) return `Question “${name}”`;
+  return part === "state" ? "The state" : "The request";
+}
+
 function describeProblem({ loc = [], msg, ctx }) {
-  const [, part, name] = loc;
-  const subject = part === "questions" && name ? `Question “${name}”` : part === "state" ? "The state" : "The request";
-  if (!ctx?.limit) return `${subject}: ${msg}.`;
+  if (!ctx?.limit) return `${subjectOf(loc)}: ${withoutCode(msg)}.`;
   const [tokens, limit] = [ctx.tokens, ctx.limit].map((number) => number.toLocaleString("en"));
-  return `${subject} is too long: the prompt has ${tokens} tokens, and the model takes ${limit}.`;
+  const sizes = `the prompt has ${tokens} tokens, and the model takes ${limit}`;
+  return `${subjectOf(loc)} is too long: ${sizes}. Shorten the state or the question, or serve a longer context.`;
 }
 
 function describe(status, detail) {
   if (Array.isArray(detail)) return detail.map(describeProblem).join(" ");
   const lead = LEADS[status] ?? `The server answered with status ${status}`;
-  return detail?.message ? `${lead}: ${detail.message}.` : `${lead}.`;
+  return detail?.message ? `${lead}: ${withoutCode(detail.message)}.` : `${lead}.`;
 }
 
 export class Api {
@@ -48,15 +62,21 @@ export class Api {
       throw new ApiError("The server cannot be reached. Check that it is still running.");
     }
     signal?.throwIfAborted();
-    if (!response.ok) throw new ApiError(describe(response.status, reply?.detail), response.status);
+    if (!response.ok) throw new ApiError(describe(response.status, reply?.detail), response.status, reply);
     if (!reply) throw new ApiError("The server's reply was cut off, or is not JSON.");
     return reply;
   }
 
-  /** Whether the server wants a key that we lack. A 401 alone cannot say, since it may be the engine's, passed on. */
-  async isLocked() {
-    const refuses = (...call) => this.call(...call).then(() => false, ({ status }) => status === 401);
-    // An empty request never reaches an engine.
-    return (await refuses("v1/models")) && refuses("inspect", { body: "{}" });
+  /**
+   * How the server is: its `card` if it is ready and we may see that, or else its `problem`, if it has one.
+   * It is `locked` if it wants a key that we lack. A 401 alone cannot say that, since it may be the engine's.
+   */
+  async health(model = "") {
+    try {
+      const reply = await this.call(`playground/health?${new URLSearchParams({ model })}`);
+      return reply.model ? { card: reply, locked: false } : { locked: true };
+    } catch (error) {
+      return { problem: error.message, locked: error.reply?.ready === false && !error.reply.detail };
+    }
   }
 }

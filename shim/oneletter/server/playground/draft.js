@@ -14,17 +14,6 @@ export class DraftError extends Error {
 
 export const newRow = (name = "", text = "") => ({ name, text });
 
-const MARKS = { choice: /^([-*•]|\d+[.)])\s+/, score: /^[-*•]\s+/ }; // a level's number is part of its meaning
-
-/** A pasted list as rows. An option's description may follow a tab, as from a spreadsheet, or a colon on every line. */
-export function rowsOf(text, type) {
-  let lines = text.split(/[\r\n]+/).map((line) => line.trim()).filter(Boolean);
-  if (lines.every((line) => MARKS[type].test(line))) lines = lines.map((line) => line.replace(MARKS[type], ""));
-  if (type === "score") return lines.map((line) => newRow("", line));
-  const divider = lines.every((line) => line.includes(": ")) && !text.includes("\t") ? ": " : "\t";
-  return lines.map((line) => line.split(divider)).map(([name, ...rest]) => newRow(name.trim(), rest.join(divider).trim()));
-}
-
 /** It has rows for every type, so that trying another type loses nothing. */
 export function newQuestion(id, type, instructions = "", rows = []) {
   const all = { choice: [newRow(), newRow()], noul: [newRow("true"), newRow("false")], score: [newRow(), newRow()] };
@@ -32,6 +21,33 @@ export function newQuestion(id, type, instructions = "", rows = []) {
 }
 
 export const filled = (text) => text.trim() !== "";
+export const isBlank = (row) => !filled(row.name + row.text);
+
+/** What a question's fields say. Its id and its blank rows are no part of that. */
+const wordingOf = ({ type, instructions, rows }) => quote([type, instructions, rows[type].filter((row) => !isBlank(row))]);
+
+/**
+ * A question from a file or a profile. A profile knows a question by its exact JSON, which the fields may not be able
+ * to hold: a description may be an object, or a name may end in a space. So that JSON is sent until a field is edited.
+ */
+export function loadedQuestion({ id, type, instructions, rows, json }) {
+  const typed = rows.map(([name, text]) => newRow(name, text));
+  const question = newQuestion(id, type, instructions, typed.length === 1 ? [...typed, newRow()] : typed);
+  const loaded = { json, names: rows.map(([name]) => name), fields: structuredClone({ type, instructions, rows: question.rows }) };
+  return { ...question, loaded };
+}
+
+const isAsLoaded = (question) => Boolean(question.loaded) && wordingOf(question) === wordingOf(question.loaded.fields);
+
+export function restore(question) {
+  Object.assign(question, structuredClone(question.loaded.fields));
+}
+
+/** A choice's options, as the request names them. */
+export function optionNames(question) {
+  if (isAsLoaded(question)) return question.loaded.names;
+  return question.rows.choice.map((row) => row.name.trim()).filter(Boolean);
+}
 
 function checkNames(owners, key, what) {
   const seen = new Set();
@@ -57,7 +73,7 @@ const CRITERIA = {
     return sides.length ? object(sides.map((row) => [row.name, quote(row.text)])) : null;
   },
   choice(rows, id, limits) {
-    const options = rows.filter((row) => filled(row.name + row.text));
+    const options = rows.filter((row) => !isBlank(row));
     if (!options.length) throw new DraftError(`Give “${id}” some options to choose from.`, rows[0], "name");
     if (options.length === 1) throw needsSecond(`Give “${id}” a second option: with one, it wins whatever the state says.`, rows, "name");
     checkCount(options, limits.options, `“${id}” has`, "options", "name");
@@ -75,7 +91,8 @@ const CRITERIA = {
   },
 };
 
-function questionJson(question, limits) {
+function questionJson(question, limits = {}) {
+  if (isAsLoaded(question)) return question.loaded.json;
   const { type, instructions } = question;
   const id = question.id.trim();
   const criteria = CRITERIA[type](question.rows[type], id, limits);
@@ -85,14 +102,23 @@ function questionJson(question, limits) {
     ["instructions", filled(instructions) && quote(instructions)],
     ["criteria", criteria],
   ];
-  return [id, object(members.filter(([, json]) => json))];
+  return object(members.filter(([, json]) => json));
+}
+
+export function isCalibrated(question, profile) {
+  try {
+    return profile.questions.has(questionJson(question));
+  } catch (error) {
+    if (!(error instanceof DraftError)) throw error;
+    return false;
+  }
 }
 
 export function questionsJson({ questions }, limits = {}) {
   if (!questions.length) throw new DraftError("Add a question.");
   checkCount(questions, limits.questions, "There are", "questions", "id");
   checkNames(questions, "id", "question");
-  return object(questions.map((each) => questionJson(each, limits)));
+  return object(questions.map((question) => [question.id.trim(), questionJson(question, limits)]));
 }
 
 function stateJson(draft) {

@@ -1,15 +1,20 @@
 // The question cards. Each field writes straight into the draft; adding or removing anything draws the cards again.
 
-import { byId, count, el } from "./dom.js";
-import { filled, newQuestion, newRow, rowsOf, TYPES } from "./draft.js";
+import { byId, count, el, say } from "./dom.js";
+import { filled, isBlank, isCalibrated, newQuestion, newRow, restore, TYPES } from "./draft.js";
+import { History } from "./history.js";
+import { parsePaste } from "./paste.js";
 
 const ROW_NOUNS = { choice: "option", score: "level" };
+const FIRST_FIELDS = { choice: "name", score: "text" };
+const ALPHABET = "ABCDEFGHIJKLMNOPQRSTUVWXYZ";
 
 export class Editor {
   #draft;
   #changed;
   #fields = [];
-  #undoable = new Map(); // for each draft, what can be taken back, latest last
+  #standings = new Map(); // for each question, the line that says whether the profile covers it
+  #histories = new WeakMap();
 
   constructor(changed) {
     this.#changed = changed;
@@ -18,7 +23,9 @@ export class Editor {
       this.#draft.isJson = target.checked;
       byId("state").classList.toggle("mono", target.checked);
     };
-    byId("undo").onclick = () => this.#redraw(...this.#undoable.get(this.#draft).pop().undo());
+    byId("undo").onclick = () => this.#travel("undo");
+    byId("redo").onclick = () => this.#travel("redo");
+    document.addEventListener("keydown", (event) => this.#onShortcut(event));
     for (const [type, name] of Object.entries(TYPES)) {
       const properties = { type: "button", ariaLabel: `Add a question: ${name}`, onclick: () => this.#add(type) };
       byId("add").append(el("button", properties, `+ ${name}`));
@@ -27,11 +34,11 @@ export class Editor {
 
   show(draft) {
     this.#draft = draft;
-    if (!this.#undoable.has(draft)) this.#undoable.set(draft, []);
+    if (!this.#histories.has(draft)) this.#histories.set(draft, new History(draft));
     byId("state").value = draft.state;
     byId("state").ariaInvalid = null;
-    byId("state").classList.toggle("mono", Boolean(draft.isJson));
-    byId("is-json").checked = Boolean(draft.isJson);
+    byId("state").classList.toggle("mono", draft.isJson);
+    byId("is-json").checked = draft.isJson;
     this.#draw();
   }
 
@@ -43,16 +50,45 @@ export class Editor {
     field.focus();
   }
 
+  /** Say which questions the profile has, and which ones an edit has taken out of it. */
+  markCalibrated(profile) {
+    for (const [question, line] of this.#standings) {
+      const calibrated = isCalibrated(question, profile);
+      const edited = !calibrated && profile.questions.has(question.loaded?.json);
+      const [words, restoreButton] = line.children;
+      say(words, edited ? "Edited: this is another question now, and the profile does not cover it." : "Calibrated");
+      line.hidden = !calibrated && !edited;
+      line.classList.toggle("edited", edited);
+      restoreButton.hidden = !edited;
+    }
+  }
+
+  get #history() {
+    return this.#histories.get(this.#draft);
+  }
+
+  /** A field's place in the form. It outlasts an undo, which replaces the questions with copies. */
+  #place(owner, key) {
+    return this.#fields.findIndex((field) => field.owner === owner && field.key === key);
+  }
+
   #find(owner, key) {
-    return this.#fields.find((each) => each.owner === owner && each.key === key)?.node;
+    return this.#fields[this.#place(owner, key)]?.node;
   }
 
   #draw() {
     this.#fields = [{ owner: this.#draft, key: "state", node: byId("state") }];
-    byId("questions").replaceChildren(...this.#draft.questions.map((each, index) => this.#card(each, index)));
-    const latest = this.#undoable.get(this.#draft).at(-1);
-    byId("undoable").hidden = !latest;
-    byId("done").textContent = latest?.done ?? "";
+    this.#standings.clear();
+    byId("questions").replaceChildren(...this.#draft.questions.map((question, index) => this.#card(question, index)));
+    this.#drawHistory();
+  }
+
+  #drawHistory() {
+    const { canUndo, canRedo, latest } = this.#history;
+    byId("undoable").hidden = !canUndo && !canRedo;
+    byId("undo").disabled = !canUndo;
+    byId("redo").disabled = !canRedo;
+    say(byId("done"), latest);
   }
 
   /** The focus goes to a field nearby, since whatever had it is gone. */
@@ -62,16 +98,45 @@ export class Editor {
     this.#changed();
   }
 
+  /** `way` is "undo" or "redo". The focus stays on a button that was pressed, so that it can be pressed again. */
+  #travel(way) {
+    if (byId(way).disabled) return;
+    const wasPressed = document.activeElement === byId(way);
+    const place = this.#history[way]();
+    this.#draw();
+    const { node } = this.#fields[place] ?? this.#fields.at(-1);
+    if (wasPressed && !byId(way).disabled) node.scrollIntoView({ block: "nearest" });
+    else node.focus();
+    this.#changed();
+  }
+
+  /** Fields outside the cards keep the browser's own undo. */
+  #onShortcut(event) {
+    const { key, target, shiftKey, ctrlKey, metaKey, altKey } = event;
+    const isOtherField = target.matches("input, textarea") && !byId("questions").contains(target);
+    if (!(ctrlKey || metaKey) || altKey || isOtherField) return;
+    const way = { z: shiftKey ? "redo" : "undo", y: ctrlKey && "redo" }[key.toLowerCase()];
+    if (!way) return;
+    event.preventDefault();
+    this.#travel(way);
+  }
+
   #add(type) {
     const { questions } = this.#draft;
     let number = questions.length + 1;
     while (questions.some(({ id }) => id === `question_${number}`)) number += 1;
+    this.#history.record("Added a question.", this.#fields.length);
     questions.push(newQuestion(`question_${number}`, type));
     this.#redraw(questions.at(-1), "instructions");
   }
 
   #field(tag, owner, key, properties, ...children) {
-    const node = el(tag, { oninput: () => (owner[key] = node.value), ...properties }, ...children);
+    const oninput = () => {
+      this.#history.recordTyping(node, `Typed in “${node.ariaLabel}”.`, this.#place(owner, key));
+      owner[key] = node.value;
+      this.#drawHistory();
+    };
+    const node = el(tag, { oninput, onblur: () => this.#history.endTyping(), ...properties }, ...children);
     node.value = owner[key];
     this.#fields.push({ owner, key, node });
     return node;
@@ -81,14 +146,13 @@ export class Editor {
     return this.#field("textarea", owner, key, { rows: 1, dir: "auto", ...properties });
   }
 
-  /** `undo` gives the field to go to. */
-  #remember(done, undo) {
-    this.#undoable.get(this.#draft).push({ done, undo });
-  }
-
   /** The buttons that move an item of a list, and remove it. `key` is the item's first field. */
   #tools(list, index, name, key, removable) {
     const item = list[index];
+    const record = (verb) => {
+      const called = filled(item[key]) ? `“${item[key].trim()}”` : name;
+      this.#history.record(`${verb} ${called}.`, this.#place(item, key));
+    };
     const button = (action, label, sign, act) => {
       // After the first click of two, the next item's button lies under the pointer.
       const onclick = ({ detail }) => detail > 1 || act();
@@ -98,55 +162,51 @@ export class Editor {
     };
     const mover = (way, sign, to) => {
       const node = button(way, `Move ${name} ${way}`, sign, () => {
+        record("Moved");
         [list[index], list[to]] = [list[to], item];
         this.#redraw(item, to === 0 || to === list.length - 1 ? key : way);
       });
       return Object.assign(node, { disabled: !list[to] });
     };
     const remove = () => {
+      record("Removed");
       list.splice(index, 1);
-      this.#remember(`Removed ${filled(item[key]) ? `“${item[key].trim()}”` : name}.`, () => {
-        list.splice(index, 0, item);
-        return [item, key];
-      });
       this.#redraw(list[index] ?? list.at(-1), key);
     };
     const buttons = [mover("up", "↑", index - 1), mover("down", "↓", index + 1)];
     return el("span", { className: "item-tools" }, ...buttons, removable && button("remove", `Remove ${name}`, "×", remove));
   }
 
-  /** Several lines become as many rows, unless they are plainly part of one description. */
+  /** A table becomes rows. So do several lines, unless they are plainly part of one description. */
   #paste(event, type, rows, index, key) {
-    const pasted = rowsOf(event.clipboardData.getData("text/plain"), type);
+    const { isTable, rows: pasted } = parsePaste(event.clipboardData.getData("text/plain"), type);
     const { value, selectionStart, selectionEnd } = event.target;
-    const replacesAll = !filled(value) || selectionEnd - selectionStart === value.length;
-    const describes = key === "text" && (!replacesAll || (type === "choice" && filled(rows[index].name)));
-    if (pasted.length < 2 || describes) return;
+    const replacesField = !filled(value) || selectionEnd - selectionStart === value.length;
+    const replacesRow = replacesField && (key === FIRST_FIELDS[type] || !filled(rows[index].name));
+    const isList = pasted.length > 1 && (key === "name" || replacesRow);
+    if (!isTable && !isList) return;
     event.preventDefault();
-    const start = replacesAll ? index : index + 1;
+
+    this.#history.record(`Pasted ${count(pasted.length, ROW_NOUNS[type])}.`, this.#place(rows[index], key));
+    const start = replacesRow ? index : index + 1;
     let end = index + 1;
-    while (rows[end] && !filled(rows[end].name + rows[end].text)) end += 1;
-    const replaced = rows.slice(start, end);
-    const first = type === "choice" ? "name" : "text";
-    rows.splice(start, replaced.length, ...pasted);
-    this.#remember(`Pasted ${count(pasted.length, ROW_NOUNS[type])}.`, () => {
-      const gone = new Set(pasted);
-      rows.splice(0, rows.length, ...rows.filter((row) => !gone.has(row)));
-      rows.splice(start, 0, ...replaced);
-      return [rows[index], first];
-    });
-    this.#redraw(pasted.at(-1), first);
+    while (rows[end] && isBlank(rows[end])) end += 1;
+    rows.splice(start, end - start, ...pasted);
+    if (rows.length < 2) rows.push(newRow());
+    this.#redraw(pasted.at(-1), FIRST_FIELDS[type]);
   }
 
   #card(question, index) {
     const types = Object.entries(TYPES).map(([value, name]) => el("option", { value }, name));
     const retype = ({ target }) => {
+      this.#history.record("Changed a question's type.", this.#place(question, "type"));
       question.type = target.value;
       this.#redraw(question, "type");
     };
     return el(
       "div",
       { className: "card question", role: "group", ariaLabel: `Question ${index + 1}` },
+      this.#standing(question),
       el(
         "div",
         { className: "question-top" },
@@ -159,43 +219,59 @@ export class Editor {
     );
   }
 
+  #standing(question) {
+    const onclick = () => {
+      this.#history.record(`Restored “${question.id.trim()}”.`, this.#place(question, "instructions"));
+      restore(question);
+      this.#redraw(question, "instructions");
+    };
+    const restoreButton = el("button", { type: "button", onclick }, "Restore");
+    const line = el("p", { className: "standing", hidden: true }, el("span", { role: "status" }), restoreButton);
+    this.#standings.set(question, line);
+    return line;
+  }
+
   #sides(rows) {
     const side = (row, index) => {
       const word = index ? "No" : "Yes";
       const text = this.#text(row, "text", { ariaLabel: `What ${word} means`, placeholder: `${word} means… (optional)` });
-      return el("div", { className: "row" }, keycap(letter(index)), text);
+      return el("div", { className: "row" }, keycap(ALPHABET[index]), text);
     };
     return el("div", { className: "sides" }, ...rows.map(side));
   }
 
   #rows(type, rows) {
     const noun = ROW_NOUNS[type];
-    const first = type === "choice" ? "name" : "text";
+    const first = FIRST_FIELDS[type];
+    // A longer list is read in pages, each of which has letters of its own.
+    const letters = rows.length <= ALPHABET.length ? ALPHABET : "";
     const line = (row, index) => {
       const name = `${noun} ${type === "choice" ? index + 1 : index}`;
       const paste = (key) => (event) => this.#paste(event, type, rows, index, key);
-      const hint = type === "choice" ? "What it means (optional)" : index ? "The next level up" : "The lowest level";
       return el(
         "div",
         { className: "row" },
-        keycap(letter(index)),
+        keycap(letters[index]),
         type === "choice"
           ? this.#field("input", row, "name", { className: "name", ariaLabel: `Name of ${name}`, placeholder: "Option", onpaste: paste("name") })
           : el("span", { className: "level", ariaHidden: "true" }, String(index)),
-        this.#text(row, "text", { ariaLabel: `Meaning of ${name}`, placeholder: hint, onpaste: paste("text") }),
+        this.#text(row, "text", { ariaLabel: `Meaning of ${name}`, placeholder: hint(type, index), onpaste: paste("text") }),
         this.#tools(rows, index, name, first, rows.length > 2),
       );
     };
     const onclick = () => {
+      this.#history.record(`Added ${type === "choice" ? "an option" : "a level"}.`, this.#place(rows.at(-1), first));
       rows.push(newRow());
       this.#redraw(rows.at(-1), first);
     };
     const more = el("button", { type: "button", className: "more", onclick }, `+ Add ${noun}`);
-    return el("div", {}, ...rows.map(line), more, el("span", { className: "aside" }, "or paste a list into a row"));
+    return el("div", {}, ...rows.map(line), more, el("span", { className: "aside" }, "or paste a list or two columns into a row"));
   }
 }
 
-// Past Z, the labels depend on the model's tokenizer.
-const letter = (index) => (index < 26 ? String.fromCharCode(65 + index) : "·");
+function hint(type, index) {
+  if (type === "choice") return "What it means (optional)";
+  return index ? "The next level up" : "The lowest level";
+}
 
-export const keycap = (letters) => el("span", { className: "keycap", ariaHidden: "true" }, letters);
+export const keycap = (letters = "·") => el("span", { className: "keycap", ariaHidden: "true" }, letters);

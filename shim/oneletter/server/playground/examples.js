@@ -8,6 +8,7 @@ const score = (id, text, levels) => newQuestion(id, "score", text, levels.map((l
 export const EXAMPLES = [
   {
     title: "Route a ticket",
+    isJson: false,
     state:
       "I was charged twice for order 4417, and my rent is due tomorrow. " +
       "This is the second time I have written. Please send the extra $89 back today.",
@@ -40,6 +41,7 @@ export const EXAMPLES = [
   },
   {
     title: "Grade with a rubric",
+    isJson: false,
     state:
       "Question: Why is it warmer in summer than in winter?\n\n" +
       "Student's answer: The Earth's axis is tilted, so in summer our half leans towards the Sun.",
@@ -53,5 +55,6 @@ export const EXAMPLES = [
       noul("distance_myth", "Does the student say that the Earth is closer to the Sun in summer?"),
     ],
   },
-  { title: "Blank", state: "", questions: [noul("question_1", "")] },
 ];
+
+export const BLANK = { title: "Blank", state: "", isJson: false, questions: [noul("question_1", "")] };

@@ -1,74 +1,92 @@
 import { bringIntoView, showAnswers } from "./answers.js";
 import { Api, ApiError } from "./api.js";
 import { Connection } from "./connection.js";
-import { byId, el, say } from "./dom.js";
+import { byId, say } from "./dom.js";
 import { DraftError, requestJson } from "./draft.js";
+import { Drafts } from "./drafts.js";
 import { Editor } from "./editor.js";
-import { EXAMPLES } from "./examples.js";
 import { loadQuestions } from "./loading.js";
+import { chosenOptions, settingsAreEdited, showGates, suitServer } from "./settings.js";
 import { Source } from "./source.js";
 
-// Each example keeps its edits and its last result, so that looking at another loses nothing.
-let draft = EXAMPLES[0];
 let deciding = null;
-const results = new Map();
-const drafts = new Map(); // each one's button, and what it held when it came
+const results = new WeakMap(); // each draft's last result, so that looking at another loses nothing
 
 const api = new Api();
-const editor = new Editor(changed);
-const connection = new Connection(api, changed);
-const source = new Source(api, connection, () => ({ draft, body }));
+const editor = new Editor(edited);
+const drafts = new Drafts(opened);
+const connection = new Connection(api, serverChanged);
+const source = new Source(api, connection, { draft: () => drafts.current, body, result: currentResult });
 
-function body() {
-  const steps = ["reread", "reason", "none_of_these"].filter((name) => byId(name).checked);
-  const options = Object.fromEntries(steps.map((name) => [name, true]));
-  const share = (id) => Number((byId(id).valueAsNumber / 100).toPrecision(12));
-  if (byId("own-gates").checked) options.gates = { act: share("act"), confirm: share("confirm") };
-  const model = byId("model").value;
-  return requestJson(draft, { model, options, limits: model ? undefined : connection.limits });
+/** The page's own calls add a trace. The code to take away does not. */
+function body(moreOptions = {}) {
+  const options = { ...chosenOptions(), ...moreOptions };
+  return requestJson(drafts.current, { model: byId("model").value, options, limits: connection.card?.limits });
 }
 
-function markIfStale() {
-  let stale = results.has(draft);
+/** What has happened since a result came, if it no longer holds. */
+function whyStale(result) {
+  if (connection.card && result.reply.x_profile !== connection.card.settings.profile) return "the profile changed";
   try {
-    stale &&= results.get(draft).body !== body();
+    if (result.body === body()) return null;
   } catch (error) {
     if (!(error instanceof DraftError)) throw error;
   }
-  byId("results").classList.toggle("stale", stale);
-  byId("results-title").textContent = stale ? "Answers, before your edit" : "Answers";
+  return "your edit";
 }
 
-function changed() {
-  say(byId("error"));
-  for (const field of document.querySelectorAll("[aria-invalid]")) field.ariaInvalid = null;
-  byId("act").disabled = byId("confirm").disabled = !byId("own-gates").checked;
-  markIfStale();
+function currentResult() {
+  const result = results.get(drafts.current);
+  return result && !whyStale(result) ? result : null;
+}
+
+function refresh() {
+  const { profile } = connection;
+  showGates(Boolean(profile.hash));
+  editor.markCalibrated(profile);
+  say(byId("load-notes"), drafts.current.notes ?? profile.note);
+  byId("profile-gates").hidden = !(profile.hash && byId("own-gates").checked);
+
+  const result = results.get(drafts.current);
+  const stale = result && whyStale(result);
+  byId("results").classList.toggle("stale", Boolean(stale));
+  byId("results-title").textContent = stale ? `Answers, before ${stale}` : "Answers";
   source.refresh();
 }
 
-function open(example) {
-  deciding?.abort();
-  draft = example;
-  for (const [each, { button }] of drafts) button.ariaPressed = String(each === draft);
-  say(byId("load-notes"), draft.notes);
-  editor.show(draft);
-  showAnswers(results.get(draft));
-  changed();
+function clearError() {
+  say(byId("error"));
+  byId("cut").hidden = true;
+  for (const field of document.querySelectorAll("[aria-invalid]")) field.ariaInvalid = null;
 }
 
-function offer(each) {
-  const button = el("button", { type: "button", onclick: () => open(each) }, each.title);
-  byId("examples").append(button);
-  drafts.set(each, { button, untouched: JSON.stringify(each) });
+function edited() {
+  clearError();
+  refresh();
+}
+
+function opened() {
+  deciding?.abort();
+  editor.show(drafts.current);
+  showAnswers(results.get(drafts.current));
+  edited();
+}
+
+function serverChanged() {
+  const { card, profile } = connection;
+  if (card) {
+    suitServer(card);
+    const inUse = Boolean(deciding) || results.has(drafts.current);
+    drafts.suitServer(profile, { hasModel: card.read !== "none", inUse });
+  }
+  refresh();
 }
 
 /** The file's questions open beside the examples, with the state so far, and so replace nothing. */
 async function load(file) {
+  const { state, isJson } = drafts.current;
   try {
-    const loaded = { title: file.name, state: draft.state, isJson: draft.isJson, ...(await loadQuestions(api, file)) };
-    offer(loaded);
-    open(loaded);
+    drafts.addFile({ title: file.name, state, isJson, ...(await loadQuestions(api, file)) });
   } catch (error) {
     report(error);
   }
@@ -83,21 +101,19 @@ function setDeciding(controller) {
 }
 
 async function ask(signal) {
-  const sent = { body: body(), questions: structuredClone(draft.questions) };
-  const options = { body: sent.body, signal };
-  const inspecting = api.call("inspect", options).catch(() => null); // only for the letters
+  const sent = { body: body(), questions: structuredClone(drafts.current.questions), ownGates: byId("own-gates").checked };
   const began = performance.now();
-  const reply = await api.call("v1/systemone", options);
-  const result = { ...sent, reply, ms: performance.now() - began, inspection: await inspecting };
-  signal.throwIfAborted();
-  return result;
+  const reply = await api.call("v1/systemone", { body: body({ trace: true }), signal });
+  return { ...sent, reply, ms: performance.now() - began };
 }
 
 async function report(error) {
   if (error instanceof DraftError) editor.blame(error);
   else if (!(error instanceof ApiError)) throw error;
   say(byId("error"), error.message);
-  if (error instanceof ApiError && (await connection.check())) {
+  const mayCut = !byId("truncate").checked && !byId("truncate").disabled;
+  byId("cut").hidden = !(error.isTooLong && mayCut);
+  if (error.status === 401 && (await connection.check())) {
     say(byId("error"), "Enter the server's key first.");
     byId("key").focus();
   }
@@ -106,12 +122,13 @@ async function report(error) {
 async function decide() {
   if (deciding) return;
   const controller = new AbortController();
-  say(byId("error"));
+  clearError();
   setDeciding(controller);
   try {
-    results.set(draft, await ask(controller.signal));
-    showAnswers(results.get(draft));
-    markIfStale();
+    const result = await ask(controller.signal);
+    results.set(drafts.current, result);
+    showAnswers(result);
+    refresh();
     bringIntoView();
   } catch (error) {
     if (!controller.signal.aborted) report(error);
@@ -120,7 +137,14 @@ async function decide() {
   }
 }
 
-EXAMPLES.forEach(offer);
+/** Set a checkbox, and decide again. */
+function decideWith(id, checked) {
+  byId(id).checked = checked;
+  byId("decide").focus();
+  edited();
+  decide();
+}
+
 byId("load").onclick = () => byId("file").click();
 byId("file").onchange = ({ target }) => {
   if (target.files.length) load(target.files[0]);
@@ -128,13 +152,15 @@ byId("file").onchange = ({ target }) => {
 };
 // The page stores nothing, since a state may be private. So it asks before an edit is lost.
 addEventListener("beforeunload", (event) => {
-  if ([...drafts].some(([each, { untouched }]) => JSON.stringify(each) !== untouched)) event.preventDefault();
+  if (drafts.anyIsEdited || settingsAreEdited()) event.preventDefault();
 });
-byId("request").oninput = changed;
+byId("request").oninput = edited;
 byId("request").onsubmit = (event) => {
   event.preventDefault();
   decide();
 };
+byId("cut").onclick = () => decideWith("truncate", true);
+byId("use-profile").onclick = () => decideWith("own-gates", false);
 byId("stop").onclick = () => deciding?.abort();
 document.onkeydown = (event) => {
   if (event.key === "Escape") deciding?.abort();
@@ -145,5 +171,5 @@ document.onkeydown = (event) => {
 };
 if (/Mac|iPhone|iPad/.test(navigator.userAgent)) byId("modifier").textContent = "⌘";
 
-open(draft);
+drafts.open(drafts.current);
 connection.check();

@@ -1,8 +1,9 @@
-// The tabs under the answers: the exact prompt, and the request in forms to take away.
+// The tabs under the answers: what is read, and the request in forms to take away.
 
 import { byId, count, el, say } from "./dom.js";
 import { DraftError, questionsJson } from "./draft.js";
-import { pretty } from "./json.js";
+import { pretty, quote } from "./json.js";
+import { readsAhead, readsOf } from "./reads.js";
 import { curl, javascript, python } from "./snippets.js";
 
 const PROMPT = "Prompt";
@@ -19,7 +20,7 @@ export class Source {
   #whyNoPrompt = "";
   #inspecting = new AbortController();
 
-  /** `current` gives the draft, and a function for its request. */
+  /** `current` has three functions: the `draft`, its request's `body`, and its `result` if that still holds. */
   constructor(api, connection, current) {
     this.#api = api;
     this.#connection = connection;
@@ -42,32 +43,27 @@ export class Source {
     this.#select(tabs[0]);
   }
 
-  /** Follow a change in the request. The prompts come from the server, which does not run the model for them. */
+  /** Follow a change in the request. Until it has a result, the server says what it would read, and runs no model. */
   refresh() {
     this.#inspecting.abort();
-    const { signal } = (this.#inspecting = new AbortController());
+    this.#inspecting = new AbortController();
+    const { signal } = this.#inspecting;
     byId("panel").ariaBusy = "true";
     this.#draw();
     setTimeout(() => signal.aborted || this.#inspect(signal), TYPING_PAUSE_MS);
   }
 
   async #inspect(signal) {
-    const { draft, body } = this.#current();
     let inspection = null;
-    this.#connection.checkTwice(); // the engine may have stopped while the user typed
     try {
-      inspection = await this.#api.call("inspect", { body: body(), signal });
+      inspection = await this.#api.call("inspect", { body: this.#current.body({ trace: true }), signal });
     } catch (error) {
       if (signal.aborted) return;
       this.#whyNoPrompt = error.status === 401 ? "The prompt appears once the server has its key." : error.message;
     }
     this.#inspection = inspection;
-    const picker = byId("prompt-of");
-    const chosen = picker.value;
-    const ids = inspection ? draft.questions.map(({ id }) => id.trim()) : [];
-    picker.replaceChildren(...ids.map((value) => el("option", { value, selected: value === chosen }, value)));
-    const size = inspection ? count(inspection.input_tokens, "token") : "";
-    byId("size").textContent = inspection?.fits === false ? `${size}: too long for the model` : size;
+    const size = [inspection?.input_tokens && count(inspection.input_tokens, "token"), inspection?.fits === false && "too long for the model"];
+    byId("size").textContent = size.filter(Boolean).join(": ");
     byId("panel").ariaBusy = null;
     this.#draw();
   }
@@ -81,36 +77,60 @@ export class Source {
     this.#draw();
   }
 
-  #text() {
-    const { draft, body } = this.#current();
-    if (this.#tab === FILE) return pretty(questionsJson(draft));
-    if (this.#tab !== PROMPT) return CODE[this.#tab](this.#api.url("v1/systemone"), body(), this.#connection.keyed);
-    if (!this.#inspection) throw new DraftError(this.#whyNoPrompt);
-    const { prompt } = this.#inspection.questions[byId("prompt-of").value];
-    if (!prompt) throw new DraftError("The server does not show this prompt.");
-    return prompt;
+  #code() {
+    if (this.#tab === FILE) return pretty(questionsJson(this.#current.draft()));
+    return CODE[this.#tab](this.#api.url("v1/systemone"), this.#current.body(), this.#connection.keyed);
+  }
+
+  #reads() {
+    const reply = this.#current.result()?.reply;
+    const known = reply?.answers ?? this.#inspection?.questions;
+    if (!known) throw new DraftError(this.#whyNoPrompt);
+    const id = this.#pickQuestion(Object.keys(known));
+    return reply ? readsOf(known[id], reply.model) : readsAhead(known[id]);
+  }
+
+  /** List the ids in the picker, and return the chosen one. */
+  #pickQuestion(ids) {
+    const picker = byId("prompt-of");
+    const listed = [...picker.options].map(({ value }) => value);
+    if (quote(listed) !== quote(ids)) {
+      const chosen = picker.value;
+      picker.replaceChildren(...ids.map((value) => el("option", { value, selected: value === chosen }, value)));
+    }
+    return picker.value;
   }
 
   #draw() {
-    let [text, problem] = ["", ""];
+    let blocks = [];
+    let reads = null;
+    let problem = "";
     try {
-      text = this.#text();
+      reads = this.#tab === PROMPT ? this.#reads() : null;
+      blocks = reads?.figures ?? [el("pre", {}, this.#code())];
     } catch (error) {
       if (!(error instanceof DraftError)) throw error;
       problem = error.message;
     }
-    say(byId("code"), text);
+    // Drawing the same again would drop what the user has selected.
+    const text = blocks.map((block) => block.textContent).join("");
+    if (byId("code").textContent !== text) byId("code").replaceChildren(...blocks);
+    byId("code").hidden = !blocks.length;
     say(byId("no-code"), problem);
-    byId("prompts").hidden = this.#tab !== PROMPT || !this.#inspection;
+    byId("prompts").hidden = !reads;
+    say(byId("prompts-heading"), reads?.heading);
+    say(byId("who-reads"), reads?.words);
     byId("download").hidden = this.#tab !== FILE;
-    byId("copy").disabled = byId("download").disabled = !text;
+    byId("copy").disabled = byId("download").disabled = !shownText();
   }
 }
+
+const shownText = () => [...byId("code").querySelectorAll("pre")].map((block) => block.textContent).join("\n\n");
 
 async function copy() {
   let copied = true;
   try {
-    await navigator.clipboard.writeText(byId("code").textContent);
+    await navigator.clipboard.writeText(shownText());
   } catch {
     // Over plain HTTP, only localhost has the clipboard API.
     getSelection().selectAllChildren(byId("code"));
@@ -121,7 +141,7 @@ async function copy() {
 }
 
 function download() {
-  const href = URL.createObjectURL(new Blob([byId("code").textContent, "\n"], { type: "application/json" }));
+  const href = URL.createObjectURL(new Blob([shownText(), "\n"], { type: "application/json" }));
   el("a", { href, download: "questions.json" }).click();
   URL.revokeObjectURL(href);
 }
