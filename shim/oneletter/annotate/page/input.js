@@ -2,6 +2,7 @@ import { byId } from "./dom.js";
 import { isNaming } from "./name.js";
 
 const SETTLE_MS = 350; // longer than the gap in a double click, and too short to read a row in
+const ACTIVATED_BY = { Enter: "button, a, summary", " ": "button, summary, [type=checkbox]" };
 const NAMED_KEYS = ["Enter", "Backspace", "Escape", "ArrowUp", "ArrowDown", "ArrowLeft", "ArrowRight"];
 
 /**
@@ -44,11 +45,11 @@ export class Input {
     if (!button) return;
     const byPointer = event.detail > 0;
     if (byPointer) button.blur(); // after a click, Enter must not press it again
-    if (this.busy || (byPointer && event.timeStamp < this.#settledAt)) event.stopPropagation();
+    if (this.busy || (byPointer && performance.now() < this.#settledAt)) event.stopPropagation();
   }
 
   #onKey(event) {
-    const activatesFocus = ["Enter", " "].includes(event.key) && event.target.matches("button, a, summary, [type=checkbox]");
+    const activatesFocus = event.key in ACTIVATED_BY && event.target.matches(ACTIVATED_BY[event.key]);
     const isOurKind = event.key.length === 1 || NAMED_KEYS.includes(event.key);
     if (event.ctrlKey || event.metaKey || event.altKey || event.isComposing) return;
     if (activatesFocus || !isOurKind || isNaming()) return;
