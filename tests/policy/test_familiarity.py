@@ -1,11 +1,15 @@
 """A text's content, and what a vocabulary can read."""
 
+import json
 import random
+import string
 import textwrap
 
 import pytest
 
 from oneletter.policy.content import content_of, passages
+from oneletter.policy.encoder import Windows
+from oneletter.policy.encoder_config import EncoderConfig
 from oneletter.policy.familiarity import is_unreadable
 from oneletter.policy.vocabulary import Vocabulary
 
@@ -70,3 +74,21 @@ def test_another_script_or_mostly_unknown_tokens_cannot_be_read(text, unreadable
 
 def test_common_words_are_the_whole_words_in_the_vocabularys_order():
     assert vocabulary(["a", "the", "##s", "Not", "1990", "not", "of"]).common_words == ["the", "not", "of"]
+
+
+@pytest.mark.parametrize(("longest_word", "missing"), [(100, ""), (20, ""), (100, "##x"), (100, "~")])
+def test_the_unknown_share_is_the_tokenizers_though_plain_text_may_skip_it(tmp_path, longest_word, missing):
+    characters = string.ascii_letters + string.digits + string.punctuation
+    pieces = [piece for character in characters for piece in (character, f"##{character}") if piece != missing]
+    model = {"type": "WordPiece", "unk_token": "[UNK]", "continuing_subword_prefix": "##"}
+    model["vocab"] = {piece: index for index, piece in enumerate(["[UNK]", *pieces])}
+    model["max_input_chars_per_word"] = longest_word
+    described = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "BertPreTokenizer"}, "model": model}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(described))
+    windows = Windows(tmp_path / "tokenizer.json", EncoderConfig(window=10_000))
+
+    draw = random.Random(0)
+    for _ in range(200):
+        text = "".join(draw.choices(["ox", " ", "\n", "~", "7", "é", "a" * 30, "b" * 101], k=draw.randrange(1, 5)))
+        (ids,) = windows.of(text)
+        assert windows.vocabulary.unknown_share(text) == ids.count(0) / max(len(ids), 1)
