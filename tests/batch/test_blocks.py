@@ -139,9 +139,18 @@ def test_a_table_is_embedded_in_blocks_and_no_text_twice(batch, embedded):
     assert len(embedded) == 4
 
 
-def test_long_rows_make_small_blocks(batch, embedded):
-    batch([f"{'cards ' * 4000}{number}" for number in range(6)])
-    assert [len(call) for call in embedded] == [3, 3]
+def test_long_rows_make_small_blocks_and_are_embedded_a_few_at_a_time(batch, embedded, monkeypatch):
+    blocks = []
+    prepare = PolicyDecider.prepare
+
+    async def spy(self, requests):
+        blocks.append(len(requests))
+        return await prepare(self, requests)
+
+    monkeypatch.setattr(PolicyDecider, "prepare", spy)
+    batch([f"{'cards ' * 1500}{number}" for number in range(10)])
+    assert blocks == [8, 2]
+    assert [len(call) for call in embedded] == [2] * 5
 
 
 def test_the_rows_of_a_block_that_fails_are_decided_one_by_one(batch, monkeypatch):

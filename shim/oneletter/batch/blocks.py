@@ -11,9 +11,10 @@ from oneletter.decide.protocol import Decider, prepare
 from oneletter.errors import OneletterError
 from oneletter.schemas.request import Request, Text
 
-# A block is about a second's work for the default encoder, which is what Ctrl-C may have to wait for.
+# A block is about a second's work for the default encoder.
 _MOST_ROWS = 1024
 _MOST_CHARACTERS = 64_000
+_MOST_ANSWERS = 16_000  # rows times questions
 
 
 class WaitingRow(NamedTuple):
@@ -33,6 +34,7 @@ class Blocks:
         self._job = job
         self._checkpoint = checkpoint
         self._decider = decider
+        self._most_rows = min(_MOST_ROWS, _MOST_ANSWERS // len(job.questions))
         self._unfinished: set[bytes] = set()
         self._tasks: set[asyncio.Task[dict[bytes, Request]]] = set()
 
@@ -65,7 +67,7 @@ class Blocks:
                 self._unfinished.add(item.key)
                 states[item.key] = item.state
                 characters += len(str(item.state))
-            if len(states) + skipped == _MOST_ROWS or characters >= _MOST_CHARACTERS:
+            if len(states) + skipped >= self._most_rows or characters >= _MOST_CHARACTERS:
                 break
 
         refusals = {key: result_without_asking(state) for key, state in states.items()}

@@ -1,7 +1,7 @@
 """The encoder's stage, for a block of states. A row's result never depends on the other rows."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -19,6 +19,7 @@ from oneletter.schemas.request import Priority, Text
 T = TypeVar("T")
 
 _CHARACTERS_ON_THE_LOOP = 500  # checking a shorter text takes less time than handing it to a thread
+_CHARACTERS_AT_ONCE = 16_000  # a call of the encoder cannot be cancelled, so Ctrl-C waits for this much
 
 
 class EncodedBlock:
@@ -102,12 +103,12 @@ async def encode(
 
     checked = await _call(check_texts, on_the_loop=is_one_request and len(texts[0]) <= _CHARACTERS_ON_THE_LOOP)
     contents = [content for rows in checked.values() for content, _ in rows]
-    distinct = list(dict.fromkeys([*texts, *contents]))
+    distinct = sorted(dict.fromkeys([*texts, *contents]), key=len)  # an encoder batches texts of equal length
 
     if is_one_request:  # it takes its turn among the other callers' requests
         vectors = np.concatenate([await encoder.submit(text, priority) for text in distinct])
     else:
-        vectors = await asyncio.to_thread(encoder.embed, distinct)
+        vectors = np.concatenate([await asyncio.to_thread(encoder.embed, part) for part in _parts(distinct)])
     positions = {text: position for position, text in enumerate(distinct)}
 
     def predict() -> dict[str, EncodedBlock]:
@@ -122,6 +123,19 @@ async def encode(
         return blocks
 
     return await _call(predict, on_the_loop=is_one_request)
+
+
+def _parts(texts: Sequence[str]) -> Iterator[list[str]]:
+    part: list[str] = []
+    characters = 0
+    for text in texts:
+        if characters >= _CHARACTERS_AT_ONCE:
+            yield part
+            part = []
+            characters = 0
+        part.append(text)
+        characters += len(text)
+    yield part
 
 
 async def _call(work: Callable[[], T], *, on_the_loop: bool) -> T:
