@@ -140,7 +140,11 @@ def test_compose_accepts_the_file_and_reads_the_same_container(compose, name):
     plan = make_plan(load(Selection(name)), this_machine())
     vllm, shim, wanted = services["vllm"], services["shim"], plan.container()
     assert (vllm["image"], vllm["command"]) == (wanted.image, [*wanted.args])
-    assert shim["command"] == plan.shim_args(*(each["target"] for each in shim.get("volumes", ())))
+    (volume,) = shim["volumes"]  # a relay's file of back ends, or else the tokenizer
+    assert shim["command"] == plan.shim_args(volume["target"])
+    if not plan.recipe.relay:
+        assert (volume["source"], volume["read_only"]) == (str(plan.site.tokenizer), True)
+        assert shim["environment"]["SHIM_TOKENIZER"] == volume["target"]
     assert vllm["environment"] == {**wanted.env, "VLLM_API_KEY": "engine-secret"}
     mounts = [(Path(each["source"]), each["target"], not each.get("read_only")) for each in vllm["volumes"]]
     assert mounts == [(each.host, each.target, each.writable) for each in wanted.mounts]
@@ -170,4 +174,5 @@ def test_compose_keeps_awkward_paths_and_gives_the_shim_its_files(compose):
         (f"{folder}/profile.json.alarms", "/profiles/0/profile.json.alarms", False),
         (shim["environment"]["HF_HUB_CACHE"], shim["environment"]["HF_HUB_CACHE"], True),
         (f"{folder}/logs", shim["environment"]["SHIM_RECORD"].removesuffix("/decisions.log"), False),
+        (str(Site("gpu").tokenizer), "/tokenizer", True),
     ]

@@ -11,9 +11,11 @@ from hypothesis import strategies as st
 from oneletter.deploy import overlay
 from oneletter.deploy.doctor.config import check_flags
 from oneletter.deploy.machine import Gpu, Machine, Memory, first_shortage
-from oneletter.deploy.plan import make_plan
+from oneletter.deploy.plan import Site, make_plan
 from oneletter.deploy.recipe import Selection, load, names
+from oneletter.deploy.weights import copy_tokenizer
 from oneletter.errors import UsageError
+from tests.deploy.overlay.toys import read_tree, write_tree
 from tests.deploy.world import SECOND
 
 SAMPLE = Path(__file__).parents[1] / "samples/recipe-v1.yaml"
@@ -282,3 +284,28 @@ def test_a_version_1_recipe_loads_as_the_same_recipe_of_today(tmp_path):
         (tmp_path / "mine.yaml").write_text(f"version: {version}\nextends: h100\nargs:\n  max-model-len: 4096\n")
         loaded.append(load(Selection(str(tmp_path / "mine.yaml"))))
     assert loaded[0] == loaded[1]
+
+
+def test_the_shim_gets_a_copy_of_the_tokenizer_unless_the_user_chose_otherwise(tmp_path, monkeypatch):
+    def chosen(name, *overrides):
+        plan = make_plan(load(Selection(name, overrides=overrides)), LAPTOP)
+        return plan.shim_env(plan.tokenizer).get("SHIM_TOKENIZER")
+
+    assert chosen("gpu") == str(Site("gpu").tokenizer)
+    assert (chosen("gpu", "shim.tokenizer=none"), chosen("clef-flash")) == ("none", None)
+    monkeypatch.setenv("SHIM_TOKENIZER", str(tmp_path))
+    assert chosen("gpu") == str(tmp_path)
+
+
+def test_the_tokenizers_copy_is_readable_by_all_and_never_an_earlier_models(tmp_path):
+    checkpoint, copy = tmp_path / "checkpoint", tmp_path / "copy"
+    write_tree(checkpoint, {"tokenizer.json": b"first", "tokenizer_config.json": b"{}", "config.json": b"{}"})
+    (checkpoint / "tokenizer.json").chmod(0o600)
+    copy.mkdir(mode=0o700)
+    copy_tokenizer(checkpoint, copy)
+    assert read_tree(copy) == {"tokenizer.json": b"first", "tokenizer_config.json": b"{}"}
+    assert [path.stat().st_mode & 0o7 for path in (copy, copy / "tokenizer.json")] == [0o5, 0o4]
+
+    (checkpoint / "tokenizer.json").unlink()
+    copy_tokenizer(checkpoint, copy)
+    assert "tokenizer.json" not in read_tree(copy)

@@ -11,6 +11,7 @@ from benchmarks.rig import fresh_state
 from benchmarks.states import Workload
 from oneletter.deploy import overlay, smoke_test
 from oneletter.deploy.machine import port_is_free
+from oneletter.deploy.plan import Site
 from oneletter.deploy.recipe import Selection, load
 from oneletter.prompts.format import SYSTEM
 from tests.support.dry import dry_checkpoint, dry_serve, stock_package
@@ -38,6 +39,7 @@ def up(world, recipe, checkpoint, *words, card, kv_gib):
     assert (result.status, result.out) == (0, f"http://127.0.0.1:{world.shim_port}\n"), result.err
     for check in ("image-files", "exact-reads", "control-tokens", "raw-logprobs", "prefix-cache", "cached-reads"):
         assert f"ok    {check} " in result.err
+    assert f"states are tokenised here, with {Site(recipe).tokenizer}" in (Site(recipe).folder / "shim.log").read_text()
     return result
 
 

@@ -23,6 +23,7 @@ from oneletter.files import shipped
 _SAME_PATH_MOUNT = re.compile(r'type=bind,("?)source=(.*),\1target=\2(,readonly)?$', re.DOTALL)
 _PASS_KEY = f'SHIM_VLLM_API_KEY="${{{KEY_VARIABLE}:-}}"'
 _BACKENDS_INSIDE = "/backends.json"
+_TOKENIZER_INSIDE = "/tokenizer"
 # Compose's key for each flag of `docker run` that takes one value, and for each that can be repeated.
 _SINGLE = {"network": "network_mode", "memory": "mem_limit", "memory-swap": "memswap_limit", "cpuset-cpus": "cpuset"}
 _SINGLE |= {flag: flag.replace("-", "_") for flag in ("shm-size", "read-only", "pids-limit", "cgroup-parent")}
@@ -92,8 +93,9 @@ def watch_commands(plan: Plan) -> list[str]:
 
 def _shim_command(plan: Plan) -> str:
     lines = [["oneletter", *plan.shim_args()]]
-    if plan.shim_env():
-        lines = [["env"], *_assignments(plan.shim_env()), *lines]
+    env = plan.shim_env(plan.tokenizer)
+    if env:
+        lines = [["env"], *_assignments(env), *lines]
     return f"{_PASS_KEY} \\\n  " + _command(lines)
 
 
@@ -207,6 +209,9 @@ def _shim_service(plan: Plan) -> dict[str, object]:
     if log:
         env["SHIM_RECORD"] = f"/record/{log.name}"
         mounts.append(Mount(log.absolute().parent, "/record", writable=True))
+    if plan.tokenizer:
+        env["SHIM_TOKENIZER"] = _TOKENIZER_INSIDE
+        mounts.append(Mount(plan.tokenizer, _TOKENIZER_INSIDE))
     if (profiles or log) and hasattr(os, "getuid"):  # Docker Desktop on Windows lets any user at a mount
         extras["user"] = f"{os.getuid()}:{os.getgid()}"  # these files may be private to the host's user
     return {

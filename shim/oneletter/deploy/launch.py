@@ -103,6 +103,7 @@ class Launcher:
             folder = weights.fetch(recipe.weights, self.say)
             self._require(host.check_checkpoint(recipe, folder))
         plan.write_backends()
+        weights.copy_tokenizer(folder, plan.site.tokenizer)
         for cache in plan.caches:
             cache.host.mkdir(parents=True, exist_ok=True)
         return plan.with_linked_files(weights.build_model_dir(folder, plan.model_dir, rename=recipe.weights.rename))
@@ -163,7 +164,7 @@ class Launcher:
 
     def _start_shim(self, plan: Plan) -> None:
         shim = BackgroundProcess(plan.site.folder, "shim")
-        env = plan.shim_env() | {"SHIM_VLLM_API_KEY": os.environ.get(KEY_VARIABLE, "")}
+        env = plan.shim_env(plan.tokenizer) | {"SHIM_VLLM_API_KEY": os.environ.get(KEY_VARIABLE, "")}
         if not shim.runs_as(plan.shim_args(), env):
             shim.stop()
             plan.write_backends()

@@ -68,6 +68,11 @@ class Site:
         return self.folder / "backends.json"
 
     @property
+    def tokenizer(self) -> Path:
+        """A copy of the checkpoint's tokenizer, for the shim."""
+        return self.folder / "tokenizer"
+
+    @property
     def low_memory_note(self) -> Path:
         """The memory watch's note of why it stopped the container."""
         return self.folder / "low-memory.txt"
@@ -112,6 +117,15 @@ class Plan:
         if self.recipe.draft_vocab.pinned and not self.recipe.draft_vocab.file:
             return home() / "draft-vocab.txt"
         return self.recipe.draft_vocab.file
+
+    @property
+    def tokenizer(self) -> Path | None:
+        """The folder of the shim's own tokenizer. vLLM names a path inside its container, so `auto` would find none."""
+        if self.recipe.relay or self.shim.tokenizer == "none":
+            return None
+        if self.shim.tokenizer == "auto":
+            return self.site.tokenizer
+        return expanded(self.shim.tokenizer).absolute()
 
     @property
     def caches(self) -> list[Mount]:
@@ -181,10 +195,13 @@ class Plan:
             with replacing(self.site.backends) as draft:
                 draft.write_text(backends_file(self.vllm_url, self.recipe))
 
-    def shim_env(self) -> dict[str, str]:
+    def shim_env(self, tokenizer: str | Path | None = None) -> dict[str, str]:
+        """`tokenizer` is the path at which the shim sees that folder, if it does."""
         given: dict[str, Any] = {name: value for name, value in self.recipe.shim.items() if name not in _SHIM_FLAGS}
         if self.shim.encoder:
             given["encoder"] = self.shim.encoder
+        if tokenizer:
+            given["tokenizer"] = str(tokenizer)
         return {spellings(name.replace("-", "_"))[1]: _text(value) for name, value in given.items()}
 
 

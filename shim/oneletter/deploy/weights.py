@@ -23,6 +23,7 @@ from oneletter.files import read_document, replacing
 
 PREVIEW_TYPE = "qwen3_8_flash_next"
 CURRENT_TYPE = "qwen4_exp"
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _OTHER_FORMATS = ("*.gguf", "*.onnx", "*.onnx_data", "*.h5", "*.msgpack", "*.pth", "onnx/*", "original/*", "metal/*")
 
 
@@ -174,3 +175,16 @@ def build_model_dir(checkpoint: Path, model_dir: Path, *, rename: bool) -> set[P
     with replacing(model_dir / "config.json") as draft:
         draft.write_text(json.dumps(config, indent=2))
     return targets
+
+
+def copy_tokenizer(checkpoint: Path, folder: Path) -> None:
+    """Copies that any user can read, so that the shim's container needs no access to the weights."""
+    folder.mkdir(parents=True, exist_ok=True)
+    folder.chmod(0o755)
+    for name in _TOKENIZER_FILES:
+        copy = folder / name
+        copy.unlink(missing_ok=True)  # it may be another model's
+        if (checkpoint / name).is_file():
+            with replacing(copy) as draft:
+                shutil.copyfile(checkpoint / name, draft)
+            copy.chmod(0o644)
