@@ -219,7 +219,7 @@ def test_only_what_the_container_uses_changes_its_fingerprint(monkeypatch):
 @pytest.mark.parametrize(
     ("selection", "cause"),
     [
-        (Selection("h200"), "the recipes are clef-flash, gpu, h100"),
+        (Selection("h200"), "the recipes are clef-flash, gemma-4-31b, gpu, h100"),
         (Selection("_current"), "no recipe or file"),
         (Selection("h100", ["images"]), "no switch 'images'; it has .*vision"),
         (Selection("h100", ["draft-vocab"]), "--with mtp"),
