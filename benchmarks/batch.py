@@ -1,6 +1,6 @@
 """The memory and pace of `oneletter batch`, against a stub server that does no work.
 
-    python benchmarks/batch.py [--rows 500000] [--paced-rows 10000] [--slot-seconds 0.1]
+    python -m benchmarks.batch [--rows 500000] [--paced-rows 10000] [--slot-seconds 0.1]
 
 Two runs of the real command, on distinct tickets with five questions each. In the first the stub answers at once, so
 the time and memory are the command's own. In the second it is an engine with a fixed number of slots, each of which
@@ -22,6 +22,7 @@ from pathlib import Path
 import uvloop
 from aiohttp import web
 
+from benchmarks.rig import print_table
 from oneletter.prompts.answers import build_answer
 from oneletter.schemas.reply import Extras, Limits, ModelStatus, Reply
 from oneletter.schemas.request import parse_request
@@ -48,8 +49,8 @@ def write_tickets(path: Path, rows: int) -> None:
 
 def fixed_reply() -> bytes:
     answers = {
-        name: build_answer(each, [1 / len(each.outcomes)] * len(each.outcomes), Extras())
-        for name, each in parse_request({"state": "", "questions": QUESTIONS}).questions.items()
+        name: build_answer(question, [1 / len(question.outcomes)] * len(question.outcomes), Extras())
+        for name, question in parse_request({"state": "", "questions": QUESTIONS}).questions.items()
     }
     return Reply(model="stub", answers=answers, x_fingerprint="stub").to_json()
 
@@ -82,8 +83,8 @@ class Stub:
         return web.Response(body=card.to_json())
 
 
-async def run_batch(stub: Stub, rows: int) -> dict[str, float]:
-    """Run the command to its end, and check that every row came back answered and in order."""
+async def run_batch(stub: Stub, rows: int) -> list[str]:
+    """Run the command, and check that every row came back answered and in order. Return the size and the seconds."""
     app = web.Application()
     app.add_routes([web.post("/v1/systemone", stub.decide), web.get("/health", stub.health)])
     runner = web.AppRunner(app, access_log=None)
@@ -108,19 +109,22 @@ async def run_batch(stub: Stub, rows: int) -> dict[str, float]:
             sys.exit(f"{rows} rows made {stub.requests} requests and {good} good rows")
         input_mb = (folder / "in.csv").stat().st_size / 1e6
     await runner.cleanup()
-    return {"rows": rows, "input_mb": round(input_mb), "wall_s": round(seconds)}
+    return [f"{rows:,} ({input_mb:.0f} MB)", f"{seconds:.0f}"]
 
 
 async def measure(rows: int, paced_rows: int, slot_s: float) -> None:
     at_once = await run_batch(Stub(0), rows)
     used = resource.getrusage(resource.RUSAGE_CHILDREN)  # so far, that one process
-    at_once["cpu_s"] = round(used.ru_utime + used.ru_stime)
-    at_once["peak_mb"] = round(used.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6)
-    print(json.dumps({"stub": "answers at once", **at_once}), flush=True)
+    peak_mb = used.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+    cost = f"{peak_mb:.0f} MB at peak; {1000 * (used.ru_utime + used.ru_stime) / rows:.2f} ms of CPU a row"
 
-    paced = await run_batch(stub := Stub(slot_s), paced_rows)
-    paced["slots_busy"] = round(stub.busy_s / (SLOTS * (stub.last - stub.first)), 3)
-    print(json.dumps({"stub": f"{SLOTS} slots of {slot_s} s", **paced}))
+    stub = Stub(slot_s)
+    paced = await run_batch(stub, paced_rows)
+    busy = stub.busy_s / (SLOTS * (stub.last - stub.first))
+    print_table(
+        ["The stub", "Rows", "Seconds", "Result"],
+        [["Answers at once", *at_once, cost], [f"Has {SLOTS} slots of {slot_s} s", *paced, f"Slots {busy:.0%} busy"]],
+    )
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 """The shim alone, against an engine that answers at once: added time, decisions a second, memory, and growth.
 
-python -m benchmarks.overhead
+python -m benchmarks.overhead [--turns 7] [--decisions 1500]
 """
 
+import argparse
 import json
 import statistics
 import time
@@ -22,20 +23,20 @@ from oneletter.server.run import tune_collector
 from oneletter.settings import Settings
 from tests.support.servers import free_port, shim_process
 
-STATE_TOKENS, SERIAL, CONCURRENT, TURNS = 100, 1000, 1500, 7
+STATE_TOKENS = 100
 
 
 def decision() -> Body:
     return {"state": fresh_state(STATE_TOKENS), "questions": nouls(1)}
 
 
-async def added_time(shim: Http, engine: Http) -> None:
+async def added_time(shim: Http, engine: Http, decisions: int) -> None:
     prompt = (await post(shim, decision(), "/inspect"))["questions"]["q0"]["prompt"]
     tokens = (await post(engine, {"prompt": prompt}, "/tokenize"))["tokens"]
     bare = {"prompt": tokens, "max_tokens": 1, "logprobs": 0, "logprob_token_ids": [300, 301]}
     pairs = [
         ((await timed(post(shim, decision())))[0], (await timed(post(engine, bare, "/v1/completions")))[0])
-        for _ in range(SERIAL)
+        for _ in range(decisions)
     ]
     through, direct = (statistics.median(times) * 1000 for times in zip(*pairs, strict=True))
     print(
@@ -43,17 +44,20 @@ async def added_time(shim: Http, engine: Http) -> None:
     )
 
 
-async def throughput(shim: Http, process: psutil.Process) -> None:
+async def throughput(shim: Http, process: psutil.Process, turns: int, decisions: int) -> None:
     runs: dict[int, list[tuple[float, float]]] = {16: [], 256: []}
-    for _ in range(TURNS):
+    for _ in range(turns):
         for in_flight, results in runs.items():
             await at_a_time(in_flight, lambda _: post(shim, decision()), range(in_flight))  # opens the connections
-            bodies, before = [decision() for _ in range(CONCURRENT)], sum(process.cpu_times()[:2])
+            bodies, before = [decision() for _ in range(decisions)], sum(process.cpu_times()[:2])
             seconds, _ = await timed(at_a_time(in_flight, lambda body: post(shim, body), bodies))
-            results.append((CONCURRENT / seconds, CONCURRENT / (sum(process.cpu_times()[:2]) - before)))
+            results.append((decisions / seconds, decisions / (sum(process.cpu_times()[:2]) - before)))
     print_table(
         ["In flight", "Decisions a second", "For each second of the shim's CPU"],
-        [[n, *(round(statistics.median(each)) for each in zip(*results, strict=True))] for n, results in runs.items()],
+        [
+            [n, *(round(statistics.median(rates)) for rates in zip(*results, strict=True))]
+            for n, results in runs.items()
+        ],
     )
     print(f"Resident memory: {process.memory_info().rss / 1e6:.0f} MB\n")
 
@@ -93,15 +97,19 @@ async def growth(engine_url: str) -> None:
     print_table(["Ten times the input", "CPU time", "Peak memory"], rows)
 
 
-async def main() -> None:
+async def main(turns: int, decisions: int) -> None:
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     with instant_engine(port), shim_process("--vllm", url) as server:
         async with aclosing(Http(server.url)) as shim, aclosing(Http(url)) as engine:
-            await added_time(shim, engine)
-            await throughput(shim, psutil.Process(server.process.pid))
+            await added_time(shim, engine, decisions)
+            await throughput(shim, psutil.Process(server.process.pid), turns, decisions)
         await growth(url)
 
 
 if __name__ == "__main__":
-    uvloop.run(main())
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--turns", type=int, default=7)
+    parser.add_argument("--decisions", type=int, default=1500, help="in each turn")
+    given = parser.parse_args()
+    uvloop.run(main(given.turns, given.decisions))

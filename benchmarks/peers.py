@@ -13,14 +13,15 @@ import sys
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, field
+from functools import partial
 
 from benchmarks.rig import NOUNS, VERBS, Body, at_a_time, computed_tokens, fresh_state, nouls, post, print_table, timed
 from oneletter.http import Http
 from tests.support.servers import shim_process
 
 OURS, BARE = "oneletter", "bare request"
-ROWS, ROWS_AT_A_TIME = 32, 8
-STATE_TOKENS = [750, 690, 810, 720, 780]
+ROWS_AT_A_TIME = 8
+LENGTH_CHANGES = [0, -60, 60, -30, 30]  # in tokens, from turn to turn
 
 
 @dataclass
@@ -35,6 +36,8 @@ class Contest:
     vllm: Http
     model: str
     servers: dict[str, Http]
+    state_tokens: int
+    row_count: int
 
     def body(self, state: str, questions: Body) -> Body:
         return {"model": self.model, "state": state, "questions": questions}
@@ -46,7 +49,7 @@ class Contest:
         tally.tokens.append(await computed_tokens(self.vllm) - before)
 
     async def one_state(self, name: str, turn: int, tally: Tally, questions: int) -> None:
-        body = self.body(fresh_state(STATE_TOKENS[turn % len(STATE_TOKENS)]), nouls(questions))
+        body = self.body(fresh_state(self.state_tokens + LENGTH_CHANGES[turn % len(LENGTH_CHANGES)]), nouls(questions))
         if name != BARE:
             return await self.measure(tally, post(self.servers[name], body))
         prompt = (await post(self.servers[OURS], body, "/inspect"))["questions"]["q0"]["prompt"]
@@ -67,7 +70,7 @@ class Contest:
             reply = await post(self.servers[name], body | options)
             tally.right.append(reply["answers"]["desk"]["choice"] == f"{noun}_desk")
 
-        await self.measure(tally, at_a_time(ROWS_AT_A_TIME, row, random.Random(turn).choices(NOUNS, k=ROWS)))
+        await self.measure(tally, at_a_time(ROWS_AT_A_TIME, row, random.Random(turn).choices(NOUNS, k=self.row_count)))
 
 
 async def run(title: str, names: list[str], turns: int, work: Callable[[str, int, Tally], Awaitable[None]]) -> None:
@@ -100,19 +103,22 @@ async def main(arguments: argparse.Namespace) -> None:
             if url
         }
         vllm = servers["vLLM's own route"]
-        contest = Contest(vllm, (await vllm.get("/v1/models")).json()["data"][0]["id"], servers)
-        await post(servers[OURS], warm_up := contest.body(fresh_state(200), nouls(2)))
+        model = (await vllm.get("/v1/models")).json()["data"][0]["id"]
+        contest = Contest(vllm, model, servers, arguments.state_tokens, arguments.rows)
+        warm_up = contest.body(fresh_state(200), nouls(2))
+        await post(servers[OURS], warm_up)
         for name in list(servers)[1:]:
-            if (status := (await servers[name].post("/v1/systemone", warm_up)).status) != 200:
+            status = (await servers[name].post("/v1/systemone", warm_up)).status
+            if status != 200:
                 print(f"{name} answered {status}, and is left out\n")
                 del servers[name]
         names = list(servers)
         print(f"{contest.model}\n")
-        await run("One question", [*names, BARE], arguments.turns, lambda *each: contest.one_state(*each, 1))
+        await run("One question", [*names, BARE], arguments.turns, partial(contest.one_state, questions=1))
         if arguments.one_question:
             return
-        await run("16 nouls", names, arguments.turns, lambda *each: contest.one_state(*each, 16))
-        await run(f"{ROWS} rows, ours options-first", names, arguments.row_turns, contest.rows)
+        await run("16 nouls", names, arguments.turns, partial(contest.one_state, questions=16))
+        await run(f"{arguments.rows} rows, ours options-first", names, arguments.row_turns, contest.rows)
 
 
 if __name__ == "__main__":
@@ -121,5 +127,7 @@ if __name__ == "__main__":
     parser.add_argument("--llm2jev", metavar="URL", help="an llm2jev in front of the same vLLM")
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--one-question", action="store_true", help="leave out the other two kinds of work")
+    parser.add_argument("--state-tokens", type=int, default=750)
+    parser.add_argument("--rows", type=int, default=32)
     parser.add_argument("--row-turns", type=int, default=2)
     asyncio.run(main(parser.parse_args()))
