@@ -144,7 +144,7 @@ def without_and_with_unseen_words(
     """The share of the unseen rows that is gated `act`, without the check for unseen words and with it."""
     from oneletter.calibrate.cascade_search import CalibrationConfig
     from oneletter.calibrate.certification import fit_and_certify
-    from oneletter.calibrate.linear_probe import QuestionEmbeddings
+    from oneletter.calibrate.embeddings import QuestionEmbeddings
     from oneletter.calibrate.predictions import CalibrationData
     from oneletter.policy.encoder import load_encoder
     from oneletter.schemas.request import Choice

@@ -29,7 +29,7 @@ from benchmarks.calibration.sets import example, rows_of
 from oneletter import cli
 from oneletter.calibrate.cascade_search import CalibrationConfig, fit_cascade
 from oneletter.calibrate.certification import fit_and_certify
-from oneletter.calibrate.linear_probe import QuestionEmbeddings
+from oneletter.calibrate.embeddings import QuestionEmbeddings
 from oneletter.calibrate.predictions import CalibrationData
 from oneletter.calibrate.risk_control import LossCount, errors_allowed, fixed_sequence_test, plan_thresholds
 from oneletter.calibrate.scaling import FOLDS, fit_correction, stratified_folds

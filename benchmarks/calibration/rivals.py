@@ -9,7 +9,7 @@ from scipy import sparse
 from scipy.optimize import minimize
 from scipy.special import log_softmax, softmax
 
-from oneletter.calibrate.linear_probe import QuestionEmbeddings
+from oneletter.calibrate.embeddings import QuestionEmbeddings
 from oneletter.calibrate.scaling import Ints
 from oneletter.policy.estimators import Floats
 

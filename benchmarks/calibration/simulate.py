@@ -19,7 +19,7 @@ from oneletter.calibrate.cascade_search import CalibrationConfig
 from oneletter.calibrate.certification import fit_and_certify
 from oneletter.calibrate.collect import without_reads
 from oneletter.calibrate.dataset import read_datasets
-from oneletter.calibrate.linear_probe import QuestionEmbeddings
+from oneletter.calibrate.embeddings import QuestionEmbeddings, TableEmbeddings
 from oneletter.calibrate.predictions import CalibrationData, Predictions, Reads
 from oneletter.calibrate.risk_control import RISK
 from oneletter.calibrate.scaling import Ints
@@ -286,7 +286,9 @@ def population(world: World) -> CalibrationData:
     embedded = None
     if "encoder" in logits:
         vectors = unit(logits["encoder"].astype(np.float32))
-        embedded = QuestionEmbeddings(vectors, names=vectors[:0], named=labels[:0])
+        embedded = QuestionEmbeddings(
+            TableEmbeddings(vectors), np.arange(len(vectors)), names=vectors[:0], named=labels[:0]
+        )
     return CalibrationData(tuple("abcdef"[: labels.max() + 1]), labels, ones == 1, steps, embedded)
 
 

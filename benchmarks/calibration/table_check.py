@@ -18,7 +18,7 @@ import numpy as np
 from benchmarks.calibration import recorded
 from oneletter.calibrate.cascade_search import CalibrationConfig
 from oneletter.calibrate.certification import CertifiedFit, fit_and_certify
-from oneletter.calibrate.linear_probe import QuestionEmbeddings
+from oneletter.calibrate.embeddings import QuestionEmbeddings
 from oneletter.calibrate.predictions import CalibrationData, Predictions, Reads
 from oneletter.calibrate.scaling import Ints, fit_correction
 from oneletter.policy.cascade import Mask

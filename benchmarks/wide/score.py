@@ -22,8 +22,8 @@ from benchmarks.wide.sets import LANGUAGES, RUNS, SIX_SETS, question_of, rows_of
 from benchmarks.wide.tables import Table, keep
 from oneletter.calibrate.cascade_search import CalibrationConfig
 from oneletter.calibrate.certification import fit_and_certify
+from oneletter.calibrate.embeddings import QuestionEmbeddings
 from oneletter.calibrate.encoder_choice import choose_encoder
-from oneletter.calibrate.linear_probe import QuestionEmbeddings
 from oneletter.calibrate.predictions import CalibrationData, Reads
 from oneletter.calibrate.scaling import Ints, fit_correction
 from oneletter.policy.encoder import CachingEncoder

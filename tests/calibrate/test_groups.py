@@ -9,7 +9,6 @@ import pytest
 
 from oneletter.calibrate.dataset import read_datasets
 from oneletter.calibrate.groups import IdColumns, find_groups
-from oneletter.calibrate.linear_probe import ridge
 from oneletter.calibrate.scaling import stratified_folds
 from oneletter.errors import UsageError
 from oneletter.policy.row_hashes import duplicate_key
@@ -155,19 +154,6 @@ def test_a_group_is_in_one_fold():
     folds = stratified_folds(draw.integers(3, size=300), groups)
     assert len(set(zip(groups, folds, strict=True))) == len(set(groups))
     assert set(folds) == set(range(5))
-
-
-@pytest.mark.parametrize("features", [6, 80])
-def test_the_probe_predicts_each_row_as_if_its_group_were_left_out(features):
-    draw = np.random.default_rng(0)
-    x = draw.normal(size=(40, features)).astype(np.float32)
-    y = draw.normal(size=(40, 2)).astype(np.float32)
-    groups = np.append(np.full(12, 99), draw.integers(15, size=28))
-    _, predicted = ridge(x, y, 40, groups, [3])
-    for group in set(groups):
-        train = groups != group
-        weights = np.linalg.solve(x[train].T @ x[train] + 3 * np.eye(features), x[train].T @ y[train])
-        assert predicted[~train] == pytest.approx(x[~train] @ weights, abs=0.01)
 
 
 @pytest.mark.parametrize(

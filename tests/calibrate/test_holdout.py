@@ -7,7 +7,7 @@ import pytest
 from scipy.stats import binom
 
 from oneletter.calibrate.cascade_search import CalibrationConfig
-from oneletter.calibrate.certification import fit_and_certify, rows_to_test
+from oneletter.calibrate.certification import choose_holdout, fit_and_certify
 from oneletter.calibrate.holdout import answers_for_power, holdout_share
 from oneletter.calibrate.predictions import SKIPPED
 from oneletter.calibrate.risk_control import RISK
@@ -48,16 +48,16 @@ def test_the_held_out_labels_have_no_say_in_their_number(held_out_label):
     places = np.arange(6000)
     labels = np.where(places % 4, 0, 1 + places % 3)
     labels[:2000] = held_out_label
-    assert rows_to_test(replace(invent(6000), labels=labels), CalibrationConfig(0.1)).sum() == 2000
+    assert choose_holdout(replace(invent(6000), labels=labels), CalibrationConfig(0.1)).rows.sum() == 2000
 
 
 def test_a_given_share_and_a_samples_roles_stand():
     data = invent(6000)
     config = CalibrationConfig(0.1)
-    assert rows_to_test(data, config).sum() == 2000
-    assert rows_to_test(data, replace(config, holdout=0.5)).sum() == 3000
+    assert choose_holdout(data, config).rows.sum() == 2000
+    assert choose_holdout(data, replace(config, holdout=0.5)).rows.sum() == 3000
     certifying = np.arange(6000) % 2 == 0
-    assert (rows_to_test(replace(data, certifying=certifying), config) == certifying).all()
+    assert (choose_holdout(replace(data, certifying=certifying), config).rows == certifying).all()
 
 
 @pytest.mark.parametrize(("bound", "is_certified"), [(0.3, True), (0.001, False)])

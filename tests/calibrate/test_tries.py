@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from oneletter.calibrate import workflow
+from oneletter.calibrate import fitting
 from oneletter.calibrate.tries import FILE_NAME, TryLog, risk_of_try
 from oneletter.policy.row_hashes import RowHashes, duplicate_key
 from tests.calibrate.clerk import TEAM, Clerk, ticket, truth, write_tickets
@@ -20,7 +20,7 @@ def risk(desk, monkeypatch):
     """Calibrates on these tickets, and gives the risk that the test was allowed."""
     desk.ask({"team": TEAM})
     risks = []
-    fit_and_certify = workflow.fit_and_certify
+    fit_and_certify = fitting.fit_and_certify
 
     def spy(data, config, *more):
         risks.append(config.risk)
@@ -31,7 +31,7 @@ def risk(desk, monkeypatch):
         desk.last = desk.found("--steps", "options-first", *wide, *flags)["team"]
         return pytest.approx(risks[-1])
 
-    monkeypatch.setattr(workflow, "fit_and_certify", spy)
+    monkeypatch.setattr(fitting, "fit_and_certify", spy)
     return calibrate
 
 

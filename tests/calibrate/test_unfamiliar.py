@@ -9,8 +9,8 @@ import pytest
 
 import oneletter
 from oneletter.calibrate import encoder_choice
+from oneletter.calibrate.embeddings import QuestionEmbeddings, fit_encoder
 from oneletter.calibrate.encoder_choice import MULTILINGUAL_ENCODER, choose_encoder
-from oneletter.calibrate.linear_probe import QuestionEmbeddings, fit_encoder
 from oneletter.policy.encoder import DEFAULT_ENCODER, load_encoder
 from oneletter.policy.profile import load_profile
 from oneletter.policy.vocabulary import Vocabulary

@@ -13,7 +13,7 @@ import numpy as np
 from oneletter.annotate.sample import Sample
 from oneletter.annotate.sampling import SampledRow
 from oneletter.calibrate.cascade_search import CalibrationConfig, fit_cascade
-from oneletter.calibrate.linear_probe import QuestionEmbeddings, fit_encoder
+from oneletter.calibrate.embeddings import QuestionEmbeddings, fit_encoder
 from oneletter.calibrate.misses import MissTarget, rows_of
 from oneletter.calibrate.predictions import SKIPPED, CalibrationData, Predictions
 from oneletter.calibrate.risk_control import LabelProgress, Round, alpha_spending, rows_needed

@@ -11,8 +11,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from oneletter.calibrate.linear_probe import fit_blend, fit_encoder
+from oneletter.calibrate.embeddings import fit_encoder
+from oneletter.calibrate.linear_probe import fit_blend
 from oneletter.calibrate.misses import miss_targets
+from oneletter.calibrate.outliers import OutlierFit
 from oneletter.calibrate.predictions import CalibrationData, Predictions, Reads, Route, run_cascade
 from oneletter.calibrate.risk_control import RISK, quantile_thresholds
 from oneletter.calibrate.scaling import MIN_ROWS, Ints, fit_correction
@@ -94,6 +96,8 @@ class FittedCascade:
     """Every candidate, cheapest first."""
     out_of_fold: Predictions
     """Its out-of-fold answers on every row that it learned from. Where there is a refit, these are the refit's."""
+    unfamiliar: Mask | None
+    """Which of the rows that it was fitted on are unfamiliar to the encoder, out of fold. None if it has no encoder."""
 
     @property
     def route(self) -> Route:
@@ -119,7 +123,11 @@ def fit_cascade(data: CalibrationData, config: CalibrationConfig, test_rows: int
     estimates = _estimate_candidates(fitted, goal, plain_read)
     route = _choose(estimates, config, baseline_accuracy, rows=int(representative_rows(data).sum()))
     out_of_fold = on_every_row.predict(route)
-    return FittedCascade(fitted.stages_of(route), fitted.predict(route), len(data.labels), estimates, out_of_fold)
+    unfamiliar = None
+    if _starts_with_encoder(route):
+        unfamiliar = on_every_row.with_encoder["encoder"].unfamiliar
+    stages = fitted.stages_of(route)
+    return FittedCascade(stages, fitted.predict(route), len(data.labels), estimates, out_of_fold, unfamiliar)
 
 
 @dataclass(frozen=True)
@@ -131,10 +139,10 @@ class RouteFit:
     out_of_fold: Predictions
 
 
-def fit_route(data: CalibrationData, route: Route) -> RouteFit:
-    """Fit the stages of a route that is already chosen."""
+def fit_route(data: CalibrationData, route: Route, outliers: OutlierFit | None) -> RouteFit:
+    """Fit the stages of a route that is already chosen. The encoder's stage keeps the checks in `outliers`."""
     steps = [step for step, _ in route]
-    fitted = _cross_validate(data.only(steps))
+    fitted = _cross_validate(data.only(steps), outliers)
     by_stage = [fitted.predictions_for(route)[step] for step in steps]
     return RouteFit(fitted.stages_of(route), by_stage, fitted.predict(route))
 
@@ -173,14 +181,13 @@ class _FittedSteps:
         return tuple(stages)
 
 
-def _cross_validate(data: CalibrationData) -> _FittedSteps:
+def _cross_validate(data: CalibrationData, outliers: OutlierFit | None = None) -> _FittedSteps:
     fitted = _FittedSteps()
     from_encoder = None
     # From a few rows, or from one label, a probe would only learn to always say the same.
     can_learn = len(data.labels) >= MIN_ROWS and len(np.unique(data.labels)) > 1
     if data.embedded and (can_learn or not data.steps):
-        one_hot = np.eye(len(data.outcomes))[data.labels]
-        fitted.stages["encoder"], from_encoder = fit_encoder(data.embedded, one_hot, data.groups)
+        fitted.stages["encoder"], from_encoder = fit_encoder(data.embedded, data.one_hot, data.groups, outliers)
         fitted.with_encoder["encoder"] = data.encoder_predictions(from_encoder)
 
     for step in data.steps:

@@ -19,7 +19,9 @@ from oneletter.calibrate.cascade_search import (
 )
 from oneletter.calibrate.holdout import MOST_SHARE, holdout_share, never_held_out
 from oneletter.calibrate.misses import miss_targets
+from oneletter.calibrate.outliers import OutlierFit
 from oneletter.calibrate.predictions import SKIPPED, CalibrationData, Predictions
+from oneletter.calibrate.ridge import OnStep, ignore_step
 from oneletter.calibrate.risk_control import CONFIDENCE
 from oneletter.calibrate.scaling import Ints
 from oneletter.calibrate.shortfalls import why_failed, why_untestable
@@ -77,21 +79,33 @@ class CertifiedFit:
         return predictions.with_refit(by_stage, keep=self.acts_on(predictions))
 
 
+@dataclass(frozen=True)
+class Holdout:
+    rows: Mask
+    shortfall: str | None
+    """Why no test is made on them, if none is."""
+
+
 def fit_and_certify(
-    data: CalibrationData, config: CalibrationConfig, uncertifiable_reason: str | None = None
+    data: CalibrationData, config: CalibrationConfig, holdout: Holdout | None = None, on_step: OnStep = ignore_step
 ) -> CertifiedFit:
-    """Fit a cascade on some rows, and certify it on the others, unless a reason not to is known beforehand."""
-    held_out = _held_out_rows(data, config)
+    """Fit a cascade on some rows, and certify it on the others. `holdout` is from `choose_holdout`."""
+    holdout = holdout or choose_holdout(data, config)
+    held_out = holdout.rows
     test_rows = int(held_out.sum())
-    shortfall = uncertifiable_reason or _untestable(data, held_out, config)
+    shortfall = holdout.shortfall
 
     if shortfall is None:
+        on_step("choosing a cascade")
         cascade = fit_cascade(data.without_groups_of(held_out), config, test_rows)
+        on_step("testing it on the held-out rows")
         fit = _certify_cascade(cascade, data, held_out, config)
         if fit.certificate:
+            on_step("fitting it on all the rows")
             return _as_served(fit, data, held_out)
         shortfall = fit.shortfall
 
+    on_step("choosing a cascade with no certificate")
     fitting_rows = _rows_to_fit_uncertified(data, held_out)
     fitting = data[fitting_rows]
     cascade = fit_cascade(fitting, config, test_rows)
@@ -106,19 +120,30 @@ def fit_and_certify(
         shortfall=shortfall,
     )
     if len(fitting.labels) < len(data.labels):
-        fit, _ = _refit(fit, data)
+        fit, _ = _refit(fit, data, fitting_rows)
     return fit
+
+
+def expect_fits(data: CalibrationData, holdout: Holdout) -> None:
+    """Announce the probes that `fit_and_certify` will fit, so that a table's questions can share the work."""
+    row_sets = [data.labels != SKIPPED]
+    if holdout.shortfall is None or data.certifying is not None:
+        row_sets.append(data.outside_groups_of(holdout.rows))
+    for rows in row_sets:
+        fitting = data.only(["encoder"])[rows]
+        if fitting.embedded:
+            fitting.embedded.expect_fit(fitting.one_hot, fitting.groups)
 
 
 # The held-out rows
 
 
-def rows_to_test(data: CalibrationData, config: CalibrationConfig) -> Mask | None:
-    """The rows that `fit_and_certify` tests on, or None if they are too few for it to try."""
+def choose_holdout(
+    data: CalibrationData, config: CalibrationConfig, uncertifiable_reason: str | None = None
+) -> Holdout:
+    """The rows to test on. There is no test if they are too few, or if a reason against one is known beforehand."""
     held_out = _held_out_rows(data, config)
-    if _untestable(data, held_out, config):
-        return None
-    return held_out
+    return Holdout(held_out, uncertifiable_reason or _untestable(data, held_out, config))
 
 
 def _held_out_rows(data: CalibrationData, config: CalibrationConfig) -> Mask:
@@ -195,7 +220,7 @@ def _drift_baseline(cascade: FittedCascade, test: CalibrationData, after: Predic
     first = cascade.stages[0]
     unfamiliar = 0
     if isinstance(first, EncoderStage) and test.embedded:
-        unfamiliar = int(test.embedded.predict(first).unfamiliar.sum())
+        unfamiliar = int(test.embedded.unfamiliar(first).sum())
     answers = [test.outcomes[index] for index in after.chosen]
     return drift_baseline(after.top.tolist(), unfamiliar, answers)
 
@@ -203,17 +228,16 @@ def _drift_baseline(cascade: FittedCascade, test: CalibrationData, after: Predic
 # The refit
 
 
-def _refit(fit: CertifiedFit, data: CalibrationData) -> tuple[CertifiedFit, list[Predictions]]:
+def _refit(fit: CertifiedFit, data: CalibrationData, fitted_on: Mask) -> tuple[CertifiedFit, list[Predictions]]:
     """Add the fit on all the labelled rows. Also give each of its stages' cross-validated answers."""
-    fitted = fit_route(data[data.labels != SKIPPED], fit.cascade.route)
+    labelled = data.labels != SKIPPED
+    outliers = _known_outliers(fit.cascade, data[labelled], fitted_on[labelled])
+    fitted = fit_route(data[labelled], fit.cascade.route, outliers)
 
     stages, refit = [], []
     for stage, again in zip(fit.cascade.stages, fitted.stages, strict=True):
         shared: dict[str, object] = {}
-        if isinstance(stage, EncoderStage):
-            # The certified fit alone says which texts are unfamiliar.
-            shared = {"familiar": stage.familiar, "text_check": stage.text_check}
-        elif isinstance(again, ReadStage):
+        if isinstance(stage, ReadStage) and isinstance(again, ReadStage):
             # One read serves both fits, so it is wide if either has a probe.
             shared["options"] = again.options if again.probe else stage.options
         stages.append(stage.model_copy(update=shared))
@@ -223,13 +247,25 @@ def _refit(fit: CertifiedFit, data: CalibrationData) -> tuple[CertifiedFit, list
     return replace(fit, cascade=cascade, refit=tuple(refit)), fitted.by_stage
 
 
+def _known_outliers(cascade: FittedCascade, data: CalibrationData, fitted_on: Mask) -> OutlierFit | None:
+    """The certified fit alone says which texts are unfamiliar. Its own rows are judged out of fold."""
+    first = cascade.stages[0]
+    if not isinstance(first, EncoderStage):
+        return None
+    assert data.embedded is not None
+    unfamiliar = np.empty_like(fitted_on)
+    unfamiliar[fitted_on] = cascade.unfamiliar
+    unfamiliar[~fitted_on] = data.embedded[~fitted_on].unfamiliar(first)
+    return OutlierFit(first.familiar, first.text_check, unfamiliar)
+
+
 def _as_served(certified: CertifiedFit, data: CalibrationData, held_out: Mask) -> CertifiedFit:
     """Add the refit, and make the figures and the drift monitor's baseline describe the answers that will be served.
 
     The refit has learned from the held-out rows, so its answers to them are the cross-validated ones. A skipped row has
     none, and keeps the certified fit's.
     """
-    fit, cross_validated = _refit(certified, data)
+    fit, cross_validated = _refit(certified, data, data.outside_groups_of(held_out))
     labelled = data.labels != SKIPPED
     places = labelled.cumsum()[held_out] - 1
     keep = fit.acts_on(fit.after) | ~labelled[held_out]

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from oneletter.calibrate.dataset import Dataset, Example
-from oneletter.calibrate.linear_probe import QuestionEmbeddings
+from oneletter.calibrate.embeddings import QuestionEmbeddings
 from oneletter.calibrate.predictions import SKIPPED, CalibrationData, Reads
 from oneletter.calibrate.reader import Query, Reader, open_reads
 from oneletter.decide.protocol import Decider

@@ -1,8 +1,8 @@
 """Labelled rows from the user's tables: which of them may certify, and which belong together."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import pairwise
 from operator import itemgetter
 
@@ -35,9 +35,9 @@ NO_LABEL = "(skipped)"
 _STAMP_CHARACTERS = 8
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Example:
-    """One row's label for one question."""
+    """One row's label for one question. A large table has millions, so they are kept small and quick to make."""
 
     state: Text
     label: str
@@ -51,14 +51,14 @@ class Example:
     group: str = ""
     """A hash that is the same for rows that are not independent."""
     stands_for_group: bool = True
+    key: str = ""
+    """The state's digest. This and `duplicate_key` are worked out unless they are given."""
+    duplicate_key: str = ""
 
-    @property
-    def key(self) -> str:
-        return digest(self.state)
-
-    @property
-    def duplicate_key(self) -> str:
-        return duplicate_key(self.state)
+    def __post_init__(self) -> None:
+        if not self.key:
+            self.key = digest(self.state)
+            self.duplicate_key = duplicate_key(self.state)
 
 
 @dataclass
@@ -95,6 +95,32 @@ class Dataset:
         return conflicts
 
 
+class _ExampleMaker:
+    """Makes one table's examples. Those of one row share all that does not depend on the question."""
+
+    def __init__(self, table: Table, ids: IdColumns) -> None:
+        self._table = table
+        self._ids = ids
+        self._firsts: dict[int, Example] = {}  # by the identity of the row, which outlives this
+
+    def make(self, labelled: LabelledRow, label: str, *, is_random: bool, certifying: bool = False) -> Example:
+        row, state, _ = labelled
+        first = self._firsts.get(id(row))
+        if first is None:
+            first = Example(state, label, is_random, self._table.where(row), ids=self._ids.of(row))
+            self._firsts[id(row)] = first
+        return Example(
+            state,
+            label,
+            is_random,
+            first.where,
+            certifying,
+            first.ids,
+            key=first.key,
+            duplicate_key=first.duplicate_key,
+        )
+
+
 def read_datasets(
     table: Table,
     reviews: Sequence[Table],
@@ -120,7 +146,8 @@ def read_datasets(
 
     states = [row.state for row in rows if row.labels]
     schema = StateSchema.of(states, columns)
-    ids = IdColumns(table, group)
+    maker = _ExampleMaker(table, IdColumns(table, group))
+    review_makers = [_ExampleMaker(review, IdColumns(review, group, required=False)) for review in reviews]
     groups_by_rows: dict[tuple[str, ...], list[str]] = {}  # most questions are labelled on the same rows
 
     datasets = {}
@@ -130,16 +157,16 @@ def read_datasets(
         labels_are_answers = is_answered(table, column)
         if not is_sample(table):
             is_random = not is_review(table) and not labels_are_answers
-            _add_rows(dataset, name, table, rows, ids, is_random=is_random)
+            _add_rows(dataset, name, rows, maker, is_random=is_random)
             if is_random and not for_audit and not random_sample:
                 labels = [example.label for example in dataset.examples]
                 dataset.uncertifiable_reason = _sign_of_partial_table(labels, outcome_names(questions[name]))
         elif for_audit:
-            _add_sample_for_audit(dataset, name, table, rows, ids)
+            _add_sample_for_audit(dataset, name, table, rows, maker)
         else:
-            _add_sample(dataset, name, table, rows, ids)
-        for review, review_rows in zip(reviews, reviewed, strict=True):
-            _add_review(dataset, name, review, review_rows, IdColumns(review, group, required=False))
+            _add_sample(dataset, name, table, rows, maker)
+        for review, review_rows, review_maker in zip(reviews, reviewed, review_makers, strict=True):
+            _add_review(dataset, name, review, review_rows, review_maker)
 
         for source, source_rows in [(table, rows), *zip(reviews, reviewed, strict=True)]:
             if not dataset.label_progress:
@@ -193,39 +220,39 @@ def check_sample_questions(sample: Table, marks: Sequence[Mark], questions: Mapp
 
 
 def _add_rows(
-    dataset: Dataset, name: str, table: Table, rows: Sequence[LabelledRow], ids: IdColumns, *, is_random: bool
+    dataset: Dataset, name: str, rows: Sequence[LabelledRow], maker: _ExampleMaker, *, is_random: bool
 ) -> None:
-    for row, state, labels in rows:
-        if name in labels:
-            dataset.examples.append(Example(state, labels[name], is_random, table.where(row), ids=ids.of(row)))
+    for labelled in rows:
+        if name in labelled.labels:
+            dataset.examples.append(maker.make(labelled, labelled.labels[name], is_random=is_random))
 
 
-def _add_review(dataset: Dataset, name: str, review: Table, rows: Sequence[LabelledRow], ids: IdColumns) -> None:
+def _add_review(dataset: Dataset, name: str, review: Table, rows: Sequence[LabelledRow], maker: _ExampleMaker) -> None:
     if dataset.label_progress:
         dataset.notes.append(
             f"{review.path} is not used: with it, this would be a second try at the same test. "
             "Add it to the sample with `oneletter label --review`, and it counts from the next test."
         )
     else:
-        _add_rows(dataset, name, review, rows, ids, is_random=False)
+        _add_rows(dataset, name, rows, maker, is_random=False)
 
 
-def _add_sample(dataset: Dataset, name: str, table: Table, rows: Sequence[LabelledRow], ids: IdColumns) -> None:
+def _add_sample(dataset: Dataset, name: str, table: Table, rows: Sequence[LabelledRow], maker: _ExampleMaker) -> None:
     """Add the rows of a sample from `oneletter label` that its largest complete test may use."""
     reached = reached_rows(name, table, rows)
     progress = LabelProgress.of([mark for mark, _ in reached])
     used = [(mark, labelled) for mark, labelled in reached if progress.uses(mark)]
 
     skipped = 0
-    for mark, (row, state, labels) in used:
+    for mark, labelled in used:
         certifying = progress.certifies(mark)
-        if name not in labels:
+        if name not in labelled.labels:
             if not certifying:
                 continue
             skipped += 1
         is_random = mark.purpose != "picked"
-        label = labels.get(name, NO_LABEL)
-        dataset.examples.append(Example(state, label, is_random, table.where(row), certifying, ids.of(row)))
+        label = labelled.labels.get(name, NO_LABEL)
+        dataset.examples.append(maker.make(labelled, label, is_random=is_random, certifying=certifying))
     _note_skipped(dataset, skipped)
 
     dataset.label_progress = progress
@@ -244,16 +271,16 @@ def _add_sample(dataset: Dataset, name: str, table: Table, rows: Sequence[Labell
 
 
 def _add_sample_for_audit(
-    dataset: Dataset, name: str, table: Table, rows: Sequence[LabelledRow], ids: IdColumns
+    dataset: Dataset, name: str, table: Table, rows: Sequence[LabelledRow], maker: _ExampleMaker
 ) -> None:
     skipped = 0
-    for mark, (row, state, labels) in reached_rows(name, table, rows):
+    for mark, labelled in reached_rows(name, table, rows):
         if mark.purpose == "picked":
             continue
-        if name not in labels:
+        if name not in labelled.labels:
             skipped += 1
-        label = labels.get(name, NO_LABEL)
-        dataset.examples.append(Example(state, label, is_random=True, where=table.where(row), ids=ids.of(row)))
+        label = labelled.labels.get(name, NO_LABEL)
+        dataset.examples.append(maker.make(labelled, label, is_random=True))
     _note_skipped(dataset, skipped)
 
 
@@ -299,20 +326,32 @@ def _in_groups(examples: Sequence[Example], groups: Sequence[str]) -> list[Examp
     A hash chooses the row that stands for a group, among its most trusted rows. To take the commonest label instead
     would hide the hard rows.
     """
+    members = defaultdict(list)
+    for example, group in zip(examples, groups, strict=True):
+        example.group = group
+        members[group].append(example)
+
+    ordered = []
+    for group in sorted(members):
+        first, *others = _most_trusted_first(members[group])
+        for example in others:
+            example.stands_for_group = False
+        ordered += [first, *others]
+    return ordered
+
+
+def _most_trusted_first(members: list[Example]) -> list[Example]:
+    if len(members) == 1:
+        return members
     ranked = []
     copies: Counter[tuple[str, str, str]] = Counter()
-    for example, group in zip(examples, groups, strict=True):
-        row = (group, example.key, example.label)
+    for example in members:
+        row = (example.group, example.key, example.label)
         copies[row] += 1
         lot = digest([row, copies[row]])
-        ranked.append(((group, not example.certifying, not example.is_random, lot), example))
+        ranked.append(((not example.certifying, not example.is_random, lot), example))
     ranked.sort(key=itemgetter(0))
-
-    ordered: list[Example] = []
-    for (group, *_), example in ranked:
-        is_first = not ordered or ordered[-1].group != group
-        ordered.append(replace(example, group=group, stands_for_group=is_first))
-    return ordered
+    return [example for _, example in ranked]
 
 
 # Tables that are no random sample

@@ -18,9 +18,9 @@ from oneletter.batch.results import result_without_asking
 from oneletter.batch.rows import Concurrency, RowDecider
 from oneletter.calibrate.collect import DEFAULT_STEPS, StepConfig
 from oneletter.calibrate.dataset import Example
+from oneletter.calibrate.embeddings import TableEmbeddings
 from oneletter.calibrate.encoder_choice import Unreadable, choose_encoder
 from oneletter.calibrate.groups import IdColumns, find_groups
-from oneletter.calibrate.linear_probe import QuestionEmbeddings
 from oneletter.calibrate.misses import rows_of
 from oneletter.calibrate.reader import Query, Reader, open_reads, source_of
 from oneletter.calibrate.scaling import Ints
@@ -172,10 +172,10 @@ class Distillation:
             f"and is tested on {sizes.held:,} more, or on up to {sizes.most_held:,} if an answer is rare."
         )
         states = [item.state for item in items]
-        vectors = await embed_all(encoder, states, progress)
+        table = TableEmbeddings.of(encoder, states, await embed_all(encoder, states, progress))
         students = {}
         for name, question in job.questions.items():
-            embedded = await asyncio.to_thread(QuestionEmbeddings.of, encoder, question, states, vectors)
+            embedded = await asyncio.to_thread(table.for_question, question)
             students[name] = Student(question.outcomes, embedded, tuple(outcome_names(question).values()))
 
         async def teacher(rows: Ints) -> dict[str, Floats]:

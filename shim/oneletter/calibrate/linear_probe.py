@@ -1,13 +1,12 @@
 """Fitting the estimators that use the encoder: a linear probe, and a blend with the model."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
-from scipy.linalg import eigh
+from numpy.typing import NDArray
 
-from oneletter.calibrate.outliers import RowTexts, fit_outliers
+from oneletter.calibrate.ridge import OnStep, RidgeFit, ridge
 from oneletter.calibrate.scaling import (
     DIGITS,
     MIN_ROWS,
@@ -15,13 +14,11 @@ from oneletter.calibrate.scaling import (
     Ints,
     clearly_lower,
     fit_temperature,
-    group_members,
     log_base_rates,
     log_losses,
     stack,
 )
-from oneletter.policy.cascade import EncoderPrediction, EncoderStage, Mask
-from oneletter.policy.encoder import CachingEncoder, Encoder, Vectors, plain_text
+from oneletter.policy.encoder import Vectors
 from oneletter.policy.estimators import (
     Ensemble,
     Floats,
@@ -31,8 +28,9 @@ from oneletter.policy.estimators import (
     features,
     softmax,
 )
-from oneletter.prompts.format import option_texts
-from oneletter.schemas.request import Noul, Question, Text
+
+Targets = NDArray[np.float64 | np.bool_]
+"""A whole distribution for each row. That of a label is true for one outcome."""
 
 # The prior on a blend's weights: of the encoder, the model and the base rates.
 _BLEND_PRIOR = np.array([0.5, 0.8, -0.3])
@@ -42,138 +40,118 @@ _RIDGE_PENALTIES = (0.15, 0.4, 1, 3, 10, 30)
 _RANDOM_FEATURES_PER_DIMENSION = 12
 _MAX_RANDOM_FEATURES = 4096
 
-
-@dataclass(frozen=True)
-class QuestionEmbeddings:
-    """The embeddings of a question's rows and of its options. An option's description counts as one more row."""
-
-    vectors: Vectors
-    """One for each row. A row that is past the encoder's limit has zeros."""
-    names: Vectors
-    """One for each option that has a description."""
-    named: Ints
-    """The outcome that each of `names` stands for."""
-    texts: RowTexts | None = None
-    """None only where the vectors are simulated."""
-
-    @classmethod
-    def of(cls, encoder: Encoder, question: Question, states: Sequence[Text], vectors: Vectors) -> "QuestionEmbeddings":
-        """`vectors` are the states' embeddings. The options' descriptions are embedded here."""
-        descriptions = option_descriptions(question)
-        names = encoder.embed(list(descriptions.values()))
-        texts = RowTexts([plain_text(state) for state in states], CachingEncoder(encoder))
-        return cls(vectors, names, np.array(list(descriptions), dtype=np.int64), texts)
-
-    def __getitem__(self, rows: Mask | Ints) -> "QuestionEmbeddings":
-        return replace(self, vectors=self.vectors[rows], texts=self.texts[rows] if self.texts else None)
-
-    def predict(self, stage: EncoderStage) -> EncoderPrediction:
-        """What the server's encoder stage would make of these rows."""
-        contents = None
-        if stage.text_check and self.texts:
-            _, contents = self.texts.inspect(stage.text_check, self.vectors)
-        return stage.predict(self.vectors, contents)
-
-
-def option_descriptions(question: Question) -> dict[int, str]:
-    """The words that describe each outcome, by its index. A bare yes or no describes nothing, and is left out."""
-    texts = [text.replace("_", " ") for text in option_texts(question)]
-    if isinstance(question, Noul):
-        texts = [text.partition(": ")[2] for text in texts]
-    return {index: text for index, text in enumerate(texts) if text.strip()}
-
-
-def fit_encoder(
-    embedded: QuestionEmbeddings, targets: Floats, groups: Ints | None = None
-) -> tuple[EncoderStage, EncoderPrediction]:
-    """Fit the encoder's stage, and predict each row without its group. Each row's target is a whole distribution."""
-    probe = fit_probe(embedded, targets, groups)
-    labels = np.append(targets.argmax(axis=1), embedded.named)
-    outliers = fit_outliers(embedded.vectors, embedded.names, labels, embedded.texts, groups)
-    stage = EncoderStage(step="encoder", head=probe.estimator, familiar=outliers.detector, text_check=outliers.check)
-    return stage, EncoderPrediction(probe.out_of_fold, outliers.unfamiliar)
+# With over this many rows, and this many for each option, the options' descriptions teach next to nothing.
+_ENOUGH_ROWS = 1000
+_ENOUGH_ROWS_PER_OPTION = 10
 
 
 # The linear probe
 
 
-def fit_probe(embedded: QuestionEmbeddings, targets: Floats, groups: Ints | None = None) -> Fit[LinearProbe]:
-    """Fit a ridge regression, and then a temperature on its leave-one-out predictions.
+@dataclass(frozen=True, eq=False)
+class ProbeTask:
+    """What one probe learns from. An option's description counts as one more row."""
+
+    rows: Ints
+    """Indexes into the table's embeddings."""
+    groups: Ints
+    targets: Targets
+    names: Vectors
+    """The embeddings of the descriptions."""
+    named: Ints
+    """The outcome that each of `names` stands for."""
+    places: Ints
+    """Where each row that was given is among `rows`."""
+
+    @classmethod
+    def of(cls, rows: Ints, groups: Ints | None, targets: Targets, names: Vectors, named: Ints) -> "ProbeTask":
+        """Questions on the same rows get the same inputs: each group is sorted, and needless descriptions go."""
+        if groups is None:
+            groups = np.arange(len(rows))
+        counts = np.bincount(targets.argmax(axis=1), minlength=targets.shape[1])
+        if len(rows) > _ENOUGH_ROWS and (counts[named] >= _ENOUGH_ROWS_PER_OPTION).all():
+            names, named = names[:0], named[:0]
+        order = np.lexsort((rows, groups))
+        return cls(rows[order], groups[order], targets[order], names, named, places=np.argsort(order))
+
+    def has_inputs_of(self, other: "ProbeTask") -> bool:
+        same_rows = np.array_equal(self.rows, other.rows) and np.array_equal(self.groups, other.groups)
+        return same_rows and np.array_equal(self.names, other.names)
+
+    def equals(self, other: "ProbeTask") -> bool:
+        same_targets = np.array_equal(self.targets, other.targets) and np.array_equal(self.named, other.named)
+        return same_targets and self.has_inputs_of(other)
+
+
+@dataclass(frozen=True)
+class _Regression:
+    mean: PackedMatrix
+    fit: RidgeFit
+
+
+class ProbeFitter:
+    """Fits probes on one table's embeddings: a ridge regression, and a temperature on its leave-one-out predictions.
 
     On banking intents, ridge was a point more accurate than a logistic regression, and it is several times quicker.
+    Nearly all its cost depends on the inputs alone, so each fit also solves the expected tasks that have its inputs.
+    That changes no result.
     """
-    rows, outcomes = targets.shape
-    vectors = np.concatenate([embedded.vectors, embedded.names])
-    usable = np.asarray(vectors.any(axis=1, keepdims=True))  # a row past the encoder's limit has nothing to teach
-    mean = PackedMatrix.of(vectors.sum(axis=0, keepdims=True) / max(int(usable.sum()), 1))
 
-    random_features = min(_RANDOM_FEATURES_PER_DIMENSION * vectors.shape[1], _MAX_RANDOM_FEATURES)
-    x = features(vectors, mean.array, random_features)
-    intercept = np.ones_like(x[:, :1])
-    x = np.concatenate([x, intercept], axis=1) * usable
-    y = np.concatenate([targets, np.eye(outcomes)[embedded.named]])
-    y = (y * usable).astype(np.float32)
-    weights, logits = ridge(x, y, rows, groups, _RIDGE_PENALTIES)
+    def __init__(self, vectors: Vectors, on_step: OnStep) -> None:
+        self._vectors = vectors
+        self._on_step = on_step
+        self._expected: list[ProbeTask] = []
+        self._solved: dict[ProbeTask, _Regression] = {}
 
-    # The temperature makes a probability the chance of being the target's top outcome, which a threshold needs.
-    sharpness = 1 / fit_temperature(
-        logits, targets.argmax(axis=1), low=math.exp(-5), high=math.exp(2), prior=math.exp(-2), tolerance=0.01
-    )
-    weights = sharpness * weights
-    bias = weights[:, -1].astype(np.float64).round(DIGITS).tolist()
-    probe = LinearProbe(mean=mean, weights=PackedMatrix.of(weights[:, :-1]), bias=bias)
-    return Fit(probe, softmax(sharpness * logits))
+    def expect(self, task: ProbeTask) -> None:
+        """Note that `fit` may be given this task later."""
+        self._expected.append(task)
 
+    def fit(self, task: ProbeTask) -> Fit[LinearProbe]:
+        regression = self._regression(task)
+        logits = regression.fit.left_out.astype(np.float64)
 
-def ridge(x: Vectors, y: Vectors, rows: int, groups: Ints | None, penalties: Sequence[float]) -> tuple[Vectors, Floats]:
-    """Ridge regression's weights, and its leave-one-out predictions for the first `rows`, which choose the penalty.
+        # The temperature makes a probability the chance of being the target's top outcome, which a threshold needs.
+        labels = task.targets.argmax(axis=1)
+        sharpness = 1 / fit_temperature(
+            logits, labels, low=math.exp(-5), high=math.exp(2), prior=math.exp(-2), tolerance=0.01
+        )
+        weights = sharpness * regression.fit.weights
+        bias = weights[:, -1].astype(np.float64).round(DIGITS).tolist()
+        probe = LinearProbe(mean=regression.mean, weights=PackedMatrix.of(weights[:, :-1]), bias=bias)
+        return Fit(probe, softmax(sharpness * logits[task.places]))
 
-    One eigendecomposition gives every row's leave-one-out error, at every penalty, in closed form. A row that is
-    in a group is left out together with the rest of it.
-    """
-    members = group_members(groups)
-    axes, eigenvalues = _gram_eigenvectors(x)
-    projected = axes.T @ y
-    squared_axes = axes * axes
+    def _regression(self, task: ProbeTask) -> _Regression:
+        for solved in self._solved:
+            if solved.equals(task):
+                return self._solved.pop(solved)
 
-    def solve(penalty: float) -> tuple[Vectors, Vectors]:
-        """The leave-one-out errors, and the dual coefficients."""
-        shrinkage = eigenvalues / (eigenvalues + penalty)
-        residuals = y - axes @ (shrinkage[:, None] * projected)
-        leverage = squared_axes @ shrinkage
-        errors = residuals / (1 - leverage)[:, None]
-        for group in members:
-            errors[group] = _errors_without_group(axes[group] * np.sqrt(shrinkage), residuals[group])
-        return errors[:rows], residuals / penalty
+        itself = next((expected for expected in self._expected if expected.equals(task)), None)
+        waiting = [expected for expected in self._expected if expected is not itself]
+        alike = [expected for expected in waiting if expected.has_inputs_of(task)]
+        self._expected = [expected for expected in waiting if expected not in alike]
+        regression, *others = self._solve([task, *alike])
+        self._solved.update(zip(alike, others, strict=True))
+        return regression
 
-    solutions = map(solve, penalties)
-    errors, dual = min(solutions, key=lambda solution: float(np.square(solution[0]).sum()))
-    return dual.T @ x, (y[:rows] - errors).astype(np.float64)
+    def _solve(self, tasks: list[ProbeTask]) -> list[_Regression]:
+        """The tasks have the same inputs."""
+        first = tasks[0]
+        vectors = np.concatenate([self._vectors[first.rows], first.names])
+        usable = np.asarray(vectors.any(axis=1, keepdims=True))  # a row past the encoder's limit has nothing to teach
+        mean = PackedMatrix.of(vectors.sum(axis=0, keepdims=True) / max(int(usable.sum()), 1))
+        random_features = min(_RANDOM_FEATURES_PER_DIMENSION * vectors.shape[1], _MAX_RANDOM_FEATURES)
 
+        def with_intercept(rows: Ints) -> Vectors:
+            x = features(vectors[rows], mean.array, random_features)
+            return np.asarray(np.concatenate([x, np.ones_like(x[:, :1])], axis=1) * usable[rows])
 
-def _errors_without_group(factor: Vectors, residuals: Vectors) -> Floats:
-    """A group's errors under a fit to the other rows. Its block of the hat matrix is `factor @ factor.T`."""
-    block = factor.astype(np.float64)
-    rows, rank = block.shape
-    if rows <= rank:
-        return np.asarray(np.linalg.solve(np.eye(rows) - block @ block.T, residuals))
-    # The Woodbury identity gives the same from a smaller system.
-    return np.asarray(residuals + block @ np.linalg.solve(np.eye(rank) - block.T @ block, block.T @ residuals))
-
-
-def _gram_eigenvectors(x: Vectors) -> tuple[Vectors, Vectors]:
-    """The eigenvectors and eigenvalues of x @ x.T, by way of the smaller of x's two Gram matrices."""
-    if len(x) <= x.shape[1]:
-        return _eigenvectors(x @ x.T)
-    axes, eigenvalues = _eigenvectors(x.T @ x)
-    return x @ axes / np.sqrt(eigenvalues), eigenvalues
-
-
-def _eigenvectors(gram: Vectors) -> tuple[Vectors, Vectors]:
-    """Eigenvectors and eigenvalues, without those that are only rounding error."""
-    eigenvalues, axes = eigh(gram, driver="evd")
-    kept = eigenvalues > 1e-6 * eigenvalues[-1]
-    return np.asarray(axes[:, kept], dtype=np.float32), eigenvalues[kept]
+        targets = []
+        for task in tasks:
+            described = np.eye(task.targets.shape[1])[task.named]
+            targets.append(np.concatenate([task.targets, described], dtype=np.float32) * usable)
+        fits = ridge(with_intercept, targets, len(first.rows), first.groups, _RIDGE_PENALTIES, self._on_step)
+        return [_Regression(mean, fit) for fit in fits]
 
 
 # The blend

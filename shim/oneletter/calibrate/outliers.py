@@ -2,8 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, lru_cache, partial
+from itertools import compress
 
 import numpy as np
 
@@ -11,7 +13,7 @@ from oneletter.calibrate.scaling import DIGITS, Ints, group_members
 from oneletter.markup import strip_markup
 from oneletter.policy.cascade import Mask
 from oneletter.policy.content import passages, words_of
-from oneletter.policy.encoder import MAX_CHARACTERS, Encoder, Vectors, unit
+from oneletter.policy.encoder import MAX_CHARACTERS, CachingEncoder, Encoder, Vectors, unit
 from oneletter.policy.estimators import OutlierDetector, PackedMatrix
 from oneletter.policy.familiarity import Contents, TextCheck
 
@@ -33,25 +35,65 @@ _BOILERPLATE_TEXTS = 3
 _BOILERPLATE_SHARE = 0.01
 _MOST_BOILERPLATE = 2000
 
+_CHECKS_KEPT = 8  # a table's questions hold out only a few different shares of its rows
+
+_GroupedText = tuple[int, str]
+
+
+class TextInspector:
+    """Learns text checks and applies them. Neither needs a label, so its latest results serve other questions."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self.encoder = CachingEncoder(encoder)
+        self._learned = lru_cache(_CHECKS_KEPT)(self._learn)
+        self._inspectors = lru_cache(_CHECKS_KEPT)(self._caching_inspector)
+
+    def learn(self, texts: Sequence[str], groups: Ints | None) -> tuple[TextCheck, Mask]:
+        """The check, and the rows that it would reject for a word of theirs had each been left out with its group."""
+        if groups is None:
+            groups = np.arange(len(texts))
+        rows = list(zip(groups.tolist(), texts, strict=True))
+        check, rejected = self._learned(tuple(sorted(rows)))  # the order within a group differs between questions
+        return check, np.array([row in rejected for row in rows], dtype=np.bool_)
+
+    def inspect(self, check: TextCheck, texts: Sequence[str]) -> list[tuple[str, bool]]:
+        """What `TextCheck.inspect` gives for each text."""
+        inspect = self._inspectors(check.scripts, check.boilerplate, check.unseen_words)
+        return [inspect(text) for text in texts]
+
+    def _learn(self, rows: tuple[_GroupedText, ...]) -> tuple[TextCheck, set[_GroupedText]]:
+        groups = np.array([group for group, _ in rows])
+        texts = [text for _, text in rows]
+        vocabulary = self.encoder.vocabulary
+        check = TextCheck(scripts=vocabulary.scripts, boilerplate=_boilerplate(texts))
+        contents = [content for content, _ in self.inspect(check, texts)]
+        unseen_words, has_rare_word = _unseen_words(contents, vocabulary.common_words, groups)
+        return check.model_copy(update={"unseen_words": unseen_words}), set(compress(rows, has_rare_word))
+
+    def _caching_inspector(
+        self, scripts: tuple[str, ...], boilerplate: tuple[str, ...], unseen_words: tuple[str, ...]
+    ) -> Callable[[str], tuple[str, bool]]:
+        check = TextCheck(scripts=scripts, boilerplate=boilerplate, unseen_words=unseen_words)
+        return cache(partial(check.inspect, vocabulary=self.encoder.vocabulary))
+
 
 @dataclass(frozen=True)
 class RowTexts:
-    """The rows' texts, with the encoder. Boilerplate is learned from the fitting rows, so contents come later."""
+    """The rows' texts. Boilerplate is learned from the fitting rows, so their contents come later."""
 
     texts: Sequence[str]
-    encoder: Encoder
+    inspector: TextInspector
 
-    def __getitem__(self, rows: Mask | Ints) -> "RowTexts":
-        return replace(self, texts=[self.texts[row] for row in np.arange(len(self.texts))[rows]])
+    def __getitem__(self, rows: Ints) -> "RowTexts":
+        return replace(self, texts=[self.texts[row] for row in rows.tolist()])
 
-    def inspect(self, check: TextCheck, whole: Vectors) -> tuple[list[str], Contents]:
-        """Each row's content, and what `check` finds. `whole` has the embeddings of the whole texts."""
-        found = [check.inspect(text, self.encoder.vocabulary) for text in self.texts]
-        contents = [content for content, _ in found]
-        changed = [row for row, text in enumerate(self.texts) if contents[row] != text]
+    def inspect(self, check: TextCheck, whole: Vectors) -> Contents:
+        """What `check` finds. `whole` has the embeddings of the whole texts."""
+        found = self.inspector.inspect(check, self.texts)
+        changed = {row: content for row, (content, _) in enumerate(found) if content != self.texts[row]}
         vectors = whole.copy()
-        vectors[changed] = self.encoder.embed([contents[row] for row in changed])
-        return contents, Contents(vectors, np.array([rejected for _, rejected in found], dtype=np.bool_))
+        vectors[list(changed)] = self.inspector.encoder.embed(list(changed.values()))
+        return Contents(vectors, np.array([rejected for _, rejected in found], dtype=np.bool_))
 
 
 @dataclass(frozen=True)
@@ -70,9 +112,9 @@ def fit_outliers(
         detector, unfamiliar = _fit_detector(rows, names, labels, groups)
         return OutlierFit(detector, None, unfamiliar)
 
-    vocabulary = texts.encoder.vocabulary
-    check = TextCheck(scripts=vocabulary.scripts, boilerplate=_boilerplate(texts.texts))
-    contents, found = texts.inspect(check, rows)
+    check, has_rare_word = texts.inspector.learn(texts.texts, groups)
+    # These rows have no unseen word, and without that list they have been inspected already.
+    found = texts.inspect(check.model_copy(update={"unseen_words": ()}), rows)
     readable = ~found.rejected[:, None]
     detector, unfamiliar = _fit_detector(rows * readable, names, labels, groups)
 
@@ -81,8 +123,7 @@ def fit_outliers(
         content_detector, unfamiliar_content = _fit_detector(found.vectors * readable, names, labels, groups)
         unfamiliar |= unfamiliar_content
 
-    unseen_words, has_rare_word = _unseen_words(contents, vocabulary.common_words, groups)
-    check = check.model_copy(update={"unseen_words": unseen_words, "contents": content_detector})
+    check = check.model_copy(update={"contents": content_detector})
     return OutlierFit(detector, check, unfamiliar | has_rare_word)
 
 
@@ -129,17 +170,18 @@ def _fit_detector(rows: Vectors, names: Vectors, labels: Ints, groups: Ints | No
     """
     vectors = np.concatenate([rows, names])
     clusters = _cluster(vectors, labels)
-    sums = np.zeros((clusters.max() + 1, vectors.shape[1]), dtype=np.float32)
-    np.add.at(sums, clusters, vectors)
+    sums = _sums(vectors, clusters)
 
     own_cluster = clusters[: len(rows)]
     to_centres = rows @ unit(sums).T
-    to_centres[np.arange(len(rows)), own_cluster] = (rows * unit(sums[own_cluster] - rows)).sum(axis=1)
+    for cluster, total in enumerate(sums):
+        members = np.flatnonzero(own_cluster == cluster)
+        to_centres[members, cluster] = (rows[members] * unit(total - rows[members])).sum(axis=1)
     for group in group_members(groups):
-        others = sums.copy()
-        np.subtract.at(others, own_cluster[group], rows[group])
+        touched = np.unique(own_cluster[group])
+        others = sums[touched] - (own_cluster[group] == touched[:, None]) @ rows[group]
         others[np.linalg.norm(others, axis=1) < _EMPTY_CENTRE] = 0
-        to_centres[group] = rows[group] @ unit(others).T
+        to_centres[group[:, None], touched] = rows[group] @ unit(others).T
     similarities = to_centres.max(axis=1)
 
     usable = rows.any(axis=1)
@@ -149,6 +191,11 @@ def _fit_detector(rows: Vectors, names: Vectors, labels: Ints, groups: Ints | No
     threshold = min(max(threshold, _SIMILARITY_MARGIN), 1 - _SIMILARITY_MARGIN)
     detector = OutlierDetector(centres=PackedMatrix.of(unit(sums)), least=round(threshold, DIGITS))
     return detector, similarities < detector.least
+
+
+def _sums(vectors: Vectors, clusters: Ints) -> Vectors:
+    """The sum of each cluster's vectors."""
+    return np.asarray(np.eye(clusters.max() + 1, dtype=np.float32)[clusters].T @ vectors)
 
 
 def _cluster(vectors: Vectors, labels: Ints) -> Ints:

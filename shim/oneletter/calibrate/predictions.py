@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from oneletter.calibrate.linear_probe import QuestionEmbeddings
+from oneletter.calibrate.embeddings import QuestionEmbeddings
 from oneletter.calibrate.scaling import Ints
 from oneletter.policy.cascade import CascadeState, EncoderPrediction, EncoderStage, Mask, Stage, gate_scores
 from oneletter.policy.estimators import Floats
@@ -156,6 +156,11 @@ class CalibrationData:
         if "encoder" in steps:
             return replace(self, steps=reads)
         return replace(self, steps=reads, embedded=None)
+
+    @property
+    def one_hot(self) -> Mask:
+        """The labels, with a column for each outcome."""
+        return np.eye(len(self.outcomes), dtype=np.bool_)[self.labels]
 
     def groups_at(self, rows: Mask | Ints) -> Ints | None:
         if self.groups is None:

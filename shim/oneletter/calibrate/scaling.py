@@ -130,8 +130,8 @@ def group_members(groups: Ints | None) -> list[Ints]:
     if groups is None:
         return []
     order = np.argsort(groups, kind="stable")
-    starts = np.flatnonzero(np.diff(groups[order])) + 1
-    return [rows for rows in np.split(order, starts) if len(rows) > 1]
+    _, starts, sizes = np.unique(groups[order], return_index=True, return_counts=True)
+    return [order[start : start + size] for start, size in zip(starts[sizes > 1], sizes[sizes > 1], strict=True)]
 
 
 def log_losses(probabilities: Floats, labels: Ints) -> Floats:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from oneletter.calibrate.linear_probe import QuestionEmbeddings, fit_encoder
+from oneletter.calibrate.embeddings import QuestionEmbeddings, fit_encoder
 from oneletter.calibrate.misses import DEFAULT_MAX_MISS, miss_targets, rows_of
 from oneletter.calibrate.predictions import SKIPPED, CalibrationData, Predictions, most_probable
 from oneletter.calibrate.risk_control import CONFIDENCE, LossCount, fixed_sequence_test, rows_needed
@@ -159,6 +159,9 @@ async def fit_students(
     }
 
     for rounds_left in range(_ROUNDS, -1, -1):
+        for name, student in students.items():
+            answered = targets[name].any(axis=1)
+            student.embedded[fitted_rows[answered]].expect_fit(targets[name][answered])
         fits = {}
         for name, student in students.items():
             fit = await asyncio.to_thread(_fit, student, fitted_rows, targets[name], sizes.first)

@@ -71,5 +71,5 @@ class TryLog:
 
 
 def _includes(row_keys: Collection[str], certifying: RowHashes) -> bool:
-    shared = sum(certifying.has_key(key) for key in row_keys)
+    shared = sum(position is not None for position in certifying.positions(row_keys))
     return shared >= _LEAST_OVERLAP * min(certifying.size, len(row_keys))

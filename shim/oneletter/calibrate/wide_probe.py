@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from oneletter.calibrate.linear_probe import ridge
+from oneletter.calibrate.ridge import ridge
 from oneletter.calibrate.scaling import DIGITS, Fit, Ints, log_base_rates, log_losses, stack
 from oneletter.policy.estimators import Floats, PackedMatrix, WideProbe, centred_logprobs, wide_features
 
@@ -39,13 +39,13 @@ def fit_wide_probe(letters: Floats, wide: Floats, labels: Ints, groups: Ints | N
     noise_penalty = rows * float(np.mean(np.square(_NOISE / scales)))
     inputs = np.column_stack([x / scales, np.ones(rows)]).astype(np.float32)
     one_hot = np.eye(outcomes, dtype=np.float32)[labels]
-    weights, left_out = ridge(inputs, one_hot, rows, groups, (noise_penalty + _RIDGE_PENALTIES).tolist())
+    penalties = (noise_penalty + _RIDGE_PENALTIES).tolist()
+    ((weights, left_out),) = ridge(lambda block: inputs[block], [one_hot], rows, groups, penalties)
 
     to_logits = 3 * math.sqrt(outcomes)  # about how far the logits move for a change of 1 in a probability
     base_rates = log_base_rates(labels, outcomes)
-    stacked = stack(
-        [to_logits * left_out, centred_logprobs(letters), base_rates], labels, groups, _PRIOR, _PRIOR_DEVIATION
-    )
+    logits = [to_logits * left_out.astype(np.float64), centred_logprobs(letters), base_rates]
+    stacked = stack(logits, labels, groups, _PRIOR, _PRIOR_DEVIATION)
     if log_losses(stacked.out_of_fold, labels).mean() >= log_losses(letters, labels).mean():
         return None
 

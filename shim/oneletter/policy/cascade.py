@@ -52,13 +52,16 @@ class EncoderStage(BaseModel, frozen=True, extra="forbid"):
         return self.familiar
 
     def predict(self, embeddings: Vectors | Embeddings, contents: Contents | None = None) -> EncoderPrediction:
-        """Both a text and its content must be familiar. A stage with a `text_check` needs `contents`."""
         vectors = embeddings.vectors if isinstance(embeddings, Embeddings) else embeddings
+        return EncoderPrediction(self.head.predict_proba(embeddings), self.unfamiliar(vectors, contents))
+
+    def unfamiliar(self, vectors: Vectors, contents: Contents | None) -> Mask:
+        """Both a text and its content must be familiar. A stage with a `text_check` needs `contents`."""
         unfamiliar = self.familiar.predict(vectors)
         if self.text_check:
             assert contents is not None, "this stage checks the texts too"
             unfamiliar |= contents.rejected | self._content_detector.predict(contents.vectors)
-        return EncoderPrediction(self.head.predict_proba(embeddings), unfamiliar)
+        return unfamiliar
 
 
 class ReadStage(BaseModel, frozen=True, extra="forbid"):

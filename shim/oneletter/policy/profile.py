@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, field_serializer, model_validator
 
 from oneletter import migrations
 from oneletter.engines.identity import ModelIdentity
@@ -27,6 +27,7 @@ VERSION = 3
 
 QuestionType = Literal["noul", "choice", "score"]
 
+_CHECKS = ("familiar", "text_check")
 _NUMBER_LIST = re.compile(r"\[\n[-+\d.e,\s]+\]")
 
 
@@ -133,6 +134,23 @@ class QuestionPolicy(_ProfilePart):
     original_hash: str | None = Field(
         default=None, pattern=r"^[0-9a-f]{32}$", description="The hash that it had before it was migrated."
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _share_checks(cls, data: Any) -> Any:
+        """The encoder's refit has its stage's checks for unfamiliar text, which a file holds once."""
+        match data:
+            case {"stages": [{"step": "encoder"} as stage, *_], "refit": [{"step": "encoder"} as refit, *others]}:
+                checks = {name: stage[name] for name in _CHECKS if name in stage}
+                return {**data, "refit": [checks | refit, *others]}
+        return data
+
+    @field_serializer("refit", mode="wrap")
+    def _without_checks(self, refit: object, serialize: SerializerFunctionWrapHandler) -> list[dict[str, Any]] | None:
+        stages: list[dict[str, Any]] | None = serialize(refit)
+        if stages is None:
+            return None
+        return [{name: value for name, value in stage.items() if name not in _CHECKS} for stage in stages]
 
     @model_validator(mode="after")
     def _check_stages(self) -> Self:

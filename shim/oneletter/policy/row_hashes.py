@@ -30,8 +30,12 @@ class RowHashes(BaseModel):
 
     @classmethod
     def of(cls, states: Iterable[Text], question_digest: str) -> Self:
-        """The key follows from the question and all the states, so that a rerun writes the same file."""
-        row_keys = sorted({duplicate_key(state) for state in states})
+        return cls.of_keys(map(duplicate_key, states), question_digest)
+
+    @classmethod
+    def of_keys(cls, duplicate_keys: Iterable[str], question_digest: str) -> Self:
+        """The set's key follows from the question and all the states, so that a rerun writes the same file."""
+        row_keys = sorted(set(duplicate_keys))
         key = digest([question_digest, row_keys])
         return cls(key=key, hashes="".join(sorted(_keyed_hash(key, row_key) for row_key in row_keys)))
 
@@ -49,7 +53,12 @@ class RowHashes(BaseModel):
 
     def position(self, row_key: str) -> int | None:
         """The place among the hashes of the state that has this `duplicate_key`."""
-        return _unpacked(self.hashes).get(_keyed_hash(self.key, row_key))
+        return _recently_unpacked(self.hashes).get(_keyed_hash(self.key, row_key))
+
+    def positions(self, row_keys: Iterable[str]) -> list[int | None]:
+        """As `position`, for a caller that asks once. Nothing is kept for later."""
+        unpacked = _unpacked(self.hashes)
+        return [unpacked.get(_keyed_hash(self.key, row_key)) for row_key in row_keys]
 
 
 class OutOfFold(BaseModel):
@@ -84,7 +93,9 @@ def _keyed_hash(key: str, row_key: str) -> str:
     return base64.b64encode(hashed.digest()).decode()
 
 
-@lru_cache(maxsize=64)
 def _unpacked(hashes: str) -> dict[str, int]:
     starts = range(0, len(hashes), _HASH_CHARACTERS)
     return {hashes[start : start + _HASH_CHARACTERS]: position for position, start in enumerate(starts)}
+
+
+_recently_unpacked = lru_cache(maxsize=64)(_unpacked)
