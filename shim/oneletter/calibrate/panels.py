@@ -55,7 +55,8 @@ def risk_panel(fit: CertifiedFit, max_error: float) -> Panel:
     else:
         paragraphs = [
             f"Nothing, since nothing is certified. The line is cross-validated on {rows:,} rows. It promises nothing, "
-            "even where it runs under the dashed line: that takes a test on held-out rows alone."
+            "even where it runs under the dashed line. That takes a test on the held-out rows alone, "
+            "whose figures differ from the line's."
         ]
 
     everything = f"If every answer were accepted, {percent(cuts[-1].risk)} would be wrong"
@@ -71,20 +72,22 @@ def risk_panel(fit: CertifiedFit, max_error: float) -> Panel:
 def _certified_text(fit: CertifiedFit, mark: Cut, rows: int) -> list[str]:
     paragraphs = [
         f"The dot is the test: {mark.accepted:,} of {rows:,} rows ({percent(mark.accepted / rows)}) were automated, "
-        f"and {mark.wrong:,} of those ({percent(mark.risk)}) were wrong. It lies under the dashed line because the "
-        "bound must hold on new rows too, and a test can be lucky. With more labels, it can lie closer."
+        f"and {mark.wrong:,} of those ({percent(mark.risk)}) were wrong."
     ]
+    if mark.accepted < rows:
+        paragraphs.append(
+            "The rows to its right go to a person. It keeps some room under the dashed line, because the bound must "
+            "hold on new rows too, and a test can be lucky. With more labels, it needs less room."
+        )
     if fit.certificate and fit.certificate.act_by_answer:
         paragraphs.append("A bound on misses also holds it back: some answers must be surer than others.")
-    if mark.accepted < rows:
-        paragraphs.append("The rows to its right go to a person.")
     return paragraphs
 
 
 def _never_automated(predictions: Predictions) -> str:
     counts = {
         "unlike the texts that it learned from": int((predictions.unfamiliar & ~predictions.late).sum()),
-        "too long, or out of time": int(predictions.late.sum()),
+        "too long or out of time": int(predictions.late.sum()),
     }
-    kinds = "; ".join(f"{why}: {count:,}" for why, count in counts.items() if count)
-    return f"The line ends with the rows that are never automated, however sure ({kinds})."
+    kinds = ", and ".join(f"{count:,} {why}" for why, count in counts.items() if count)
+    return f"Some of the chart's rows are never automated, however sure, and come last: {kinds}."

@@ -74,7 +74,7 @@ def write_report(counts: Counts, by: str | None, path: Path, speller: Speller = 
     for name, question in counts.items():
         question = _in_words(question)
         blocks = [*_totals(question, with_bars=False), *(spell(note, speller) for note in question.notes)]
-        blocks.append(share_chart(_shares(question.options, question.rows), name))
+        blocks.append(share_chart(_shares(question.options, question.rows), f"Each option's share of {name}"))
         if by:
             blocks.append(_PARTS.format(by=by))
             commonest = sorted(_options_by_part(question), key=lambda option: -question.options[option].count)

@@ -3,6 +3,7 @@
 import io
 import warnings
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -19,6 +20,7 @@ _MARK_COLOUR = "#1c2430"
 _MAX_POINTS = 120  # from 128, matplotlib leaves out points of its own choosing
 _MAX_MARKERS = 30
 _MAX_NAME_CHARACTERS = 24
+_MAX_LINES_IN_VIEW = 15
 _SETTLED_COVERAGE = 0.05  # before this, one error among a few answers would set the scale of the whole chart
 
 # In inches. At this width, the words of a chart can be read on a phone.
@@ -79,10 +81,19 @@ def share_chart(shares: Mapping[str, tuple[float, float, float, float]], title: 
     axes.hlines(places, lows, highs, color=_COLOURS[0], linewidth=6, alpha=0.3)
     axes.plot(estimates, places, "o", label="estimate", clip_on=False)
     axes.plot(answered, places, "x", label="model said", clip_on=False)
-    axes.set_yticks(places, [printable(name, _MAX_NAME_CHARACTERS) for name in shares], parse_math=False, size=9)
+    axes.set_yticks(places, [_short_name(name) for name in shares], parse_math=False, size=9)
+    axes.tick_params(labeltop=len(shares) > _MAX_LINES_IN_VIEW)
     axes.set(xlim=(0, min(1, axes.get_xlim()[1])), ylim=(len(shares) - 0.5, -0.5))
     axes.locator_params(axis="x", nbins=4)
-    return _as_chart(axes, f"{title}. Bars are 95% intervals.")
+    return _as_chart(axes, f"{title}. Bars are 95% intervals.", legend_at="outside upper right")
+
+
+def _short_name(name: str) -> str:
+    """Without its middle, since the names of options often start alike."""
+    if len(name) > _MAX_NAME_CHARACTERS:
+        half = _MAX_NAME_CHARACTERS // 2
+        name = f"{name[:half]}…{name[-half:]}"
+    return printable(name)
 
 
 def _new_axes(x_label: str, y_label: str) -> Axes:
@@ -104,14 +115,14 @@ def _styled(axes: Axes) -> Axes:
     return axes
 
 
-def _as_chart(axes: Axes, caption: str) -> Chart:
+def _as_chart(axes: Axes, caption: str, legend_at: Any = "upper right") -> Chart:
     _, labels = axes.get_legend_handles_labels()
-    if len(labels) > 1:
-        # Among the lines, the legend's markers would pass for data.
-        axes.legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 1), ncols=2, borderaxespad=0, fontsize=9)
-
     figure = axes.get_figure(root=True)
     assert figure is not None
+    if len(labels) > 1:
+        # Among the lines, the legend's markers would pass for data.
+        figure.legend(frameon=False, loc=legend_at, ncols=2, borderaxespad=0.2, fontsize=9)
+
     svg = io.BytesIO()
     # The salt makes the same rows give the same bytes. Names stay text, so that a browser can show any script.
     with matplotlib.rc_context({"svg.hashsalt": "oneletter", "svg.fonttype": "none"}), warnings.catch_warnings():

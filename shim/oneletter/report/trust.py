@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
+from typing import NamedTuple
 
 from oneletter.errors import printable
 from oneletter.report.stats import Bin, Call, ece, reliability
@@ -17,47 +18,62 @@ _GOOD_ECE = 0.05
 _DOMINANT_SHARE = 0.8
 
 
+class _Split(NamedTuple):
+    commonest: str
+    common: list[Call]
+    others: list[Call]
+
+
 def verdict(calls: Sequence[Call], answers: Sequence[str] = ()) -> str:
     """The answer in a few words. `answers` has what each call answered."""
-    overall = _judge(calls)
-    if overall != _YES:
-        return overall
-    commonest, others = _without_commonest(calls, answers)
-    if commonest is not None and _judge(others) != _YES:
-        return f"Yes, where it answers “{printable(commonest, 40)}”"
-    return _YES
+    split = _split_if_misleading(calls, answers)
+    if split:
+        return f"{_judge(split.common)}, where it answers “{split.commonest}”"
+    return _judge(calls)
 
 
 def trust(calls: Sequence[Call], answers: Sequence[str] = ()) -> str:
     """The verdict, with the figures behind it."""
+    split = _split_if_misleading(calls, answers)
+    if split:
+        return (
+            f"Where it answers “{split.commonest}”? {_describe(split.common)} "
+            f"Where it answers anything else? {_describe(split.others)}"
+        )
+    return _describe(calls)
+
+
+def _split_if_misleading(calls: Sequence[Call], answers: Sequence[str]) -> _Split | None:
+    """One very common answer can earn a yes that the others have not earned. It is then judged apart from them."""
+    if not answers:
+        return None
+    commonest, count = Counter(answers).most_common(1)[0]
+    if count < _DOMINANT_SHARE * len(answers) or _judge(calls) != _YES:
+        return None
+    others = [call for call, answer in zip(calls, answers, strict=True) if answer != commonest]
+    if _judge(others) == _YES:
+        return None
+    common = [call for call, answer in zip(calls, answers, strict=True) if answer == commonest]
+    return _Split(printable(commonest, 40), common, others)
+
+
+def _describe(calls: Sequence[Call]) -> str:
     gap = ece(reliability(calls))
     if gap is None or len(calls) < MIN_ANSWERS:
         return f"{_TOO_FEW}: there are {len(calls)}, and it takes at least {MIN_ANSWERS}."
 
-    answer = verdict(calls, answers)
-    on_others = ""
+    answer = _judge(calls)
     if answer == _YES:
         answer += ", on rows like these"
     elif answer == _TOO_FEW:
         answer += ": chance alone could explain the gap"
-    elif answer.startswith(_YES):
-        _, others = _without_commonest(calls, answers)
-        on_others = f" And where it answers anything else? {trust(others)}"
     confidence = fmean([top for top, _ in calls])
     accuracy = fmean([right for _, right in calls])
     return (
         f"{answer}. Over {len(calls):,} answers the probability given averaged {confidence:.1%}, "
         f"and {accuracy:.1%} were right. "
-        f"Among answers of like probability, the two were {100 * gap:.1f} points apart on average.{on_others}"
+        f"Among answers of like probability, the two were {100 * gap:.1f} points apart on average."
     )
-
-
-def _without_commonest(calls: Sequence[Call], answers: Sequence[str]) -> tuple[str | None, list[Call]]:
-    """An answer that is so common that it would hide any fault of the others, if there is one; and those others."""
-    for commonest, count in Counter(answers).most_common(1):
-        if count >= _DOMINANT_SHARE * len(answers):
-            return commonest, [call for call, answer in zip(calls, answers, strict=True) if answer != commonest]
-    return None, []
 
 
 def _judge(calls: Sequence[Call]) -> str:
