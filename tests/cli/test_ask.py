@@ -24,7 +24,8 @@ def run(capsys):
 def test_options_and_levels_from_the_terminal(run, shim_url):
     code, out, _ = run("ask", STATE, "Which?", "-o", "billing=money", "-o", "refund", "--endpoint", shim_url)
     assert (code, out.splitlines()[0]) == (0, "answer: refund")
-    assert "answer: 0.95" in run("ask", STATE, "How?", "-l", "calm", "-l", "refund", "--endpoint", shim_url)[1]
+    out = run("ask", STATE, "How?", "-l", "calm", "-l", "refund", "--endpoint", shim_url)[1]
+    assert out.splitlines()[0] == "answer: refund (score 0.95, counted from 0)"
 
 
 def test_a_questions_file_and_standard_input_with_no_server(run, shim, fake_url, tmp_path, monkeypatch):

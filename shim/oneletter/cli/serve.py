@@ -16,10 +16,10 @@ from oneletter.errors import EngineUnreachable, InvalidRequest, UsageError
 from oneletter.files import decode
 from oneletter.progress import stderr
 from oneletter.prompts.answers import top_outcome
-from oneletter.prompts.format import as_text
+from oneletter.schemas.levels import level_words
 from oneletter.schemas.questions_file import read_questions
 from oneletter.schemas.reply import Answer, Reply, ScoreAnswer
-from oneletter.schemas.request import Request, parse_request
+from oneletter.schemas.request import Request, Score, parse_request
 from oneletter.schemas.tags import NO_TAG, SEPARATOR, TagSet, by_column
 from oneletter.server import run
 from oneletter.settings import Settings
@@ -143,8 +143,9 @@ def _bar(probability: float) -> ProgressBar:
 def _print_answer(name: str, answer: Answer) -> None:
     probabilities = answer.probabilities
     if isinstance(answer, ScoreAnswer):
-        headline = f"{name}: {answer.score:.2f}"
-        rows = [(f"{level} {as_text(answer.legend[level])}", probabilities[level]) for level in probabilities]
+        words = level_words(Score(criteria=list(answer.legend.values())))
+        headline = f"{name}: {words[top_outcome(probabilities)]} (score {answer.score:.2f}, counted from 0)"
+        rows = [(words[level], probabilities[level]) for level in probabilities]
     else:
         headline = f"{name}: {top_outcome(probabilities)}"
         rows = sorted(probabilities.items(), key=lambda row: row[1], reverse=True)[:_SHOWN_OPTIONS]

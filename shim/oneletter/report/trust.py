@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from statistics import fmean
 from typing import NamedTuple
 
 from oneletter.errors import printable
@@ -28,8 +27,8 @@ def verdict(calls: Sequence[Call], answers: Sequence[str] = ()) -> str:
     """The answer in a few words. `answers` has what each call answered."""
     split = _split_if_misleading(calls, answers)
     if split:
-        return f"{_judge(split.common)}, where it answers “{split.commonest}”"
-    return _judge(calls)
+        return f"{_judge(reliability(split.common))}, where it answers “{split.commonest}”"
+    return _judge(reliability(calls))
 
 
 def trust(calls: Sequence[Call], answers: Sequence[str] = ()) -> str:
@@ -48,27 +47,27 @@ def _split_if_misleading(calls: Sequence[Call], answers: Sequence[str]) -> _Spli
     if not answers:
         return None
     commonest, count = Counter(answers).most_common(1)[0]
-    if count < _DOMINANT_SHARE * len(answers) or _judge(calls) != _YES:
+    if count < _DOMINANT_SHARE * len(answers) or _judge(reliability(calls)) != _YES:
         return None
     others = [call for call, answer in zip(calls, answers, strict=True) if answer != commonest]
-    if _judge(others) == _YES:
+    if _judge(reliability(others)) == _YES:
         return None
     common = [call for call, answer in zip(calls, answers, strict=True) if answer == commonest]
     return _Split(printable(commonest, 40), common, others)
 
 
 def _describe(calls: Sequence[Call]) -> str:
-    gap = ece(reliability(calls))
+    bins = reliability(calls)
+    gap = ece(bins)
     if gap is None or len(calls) < MIN_ANSWERS:
         return f"{_TOO_FEW}: there are {len(calls)}, and it takes at least {MIN_ANSWERS}."
 
-    answer = _judge(calls)
+    answer = _judge(bins)
     if answer == _YES:
         answer += ", on rows like these"
     elif answer == _TOO_FEW:
         answer += ": chance alone could explain the gap"
-    confidence = fmean([top for top, _ in calls])
-    accuracy = fmean([right for _, right in calls])
+    confidence, accuracy = _averages(bins)
     return (
         f"{answer}. Over {len(calls):,} answers the probability given averaged {confidence:.1%}, "
         f"and {accuracy:.1%} were right. "
@@ -76,22 +75,28 @@ def _describe(calls: Sequence[Call]) -> str:
     )
 
 
-def _judge(calls: Sequence[Call]) -> str:
-    bins = reliability(calls)
+def _judge(bins: Sequence[Bin]) -> str:
     gap = ece(bins)
-    if gap is None or len(calls) < MIN_ANSWERS:
+    if gap is None or sum(group.n for group in bins) < MIN_ANSWERS:
         return _TOO_FEW
     if gap <= _GOOD_ECE:
         return _YES
     if gap <= _ece_by_chance(bins):
         return _TOO_FEW
 
-    excess = fmean([top - right for top, right in calls])
-    if abs(excess) < gap / 2:
+    confidence, accuracy = _averages(bins)
+    if abs(confidence - accuracy) < gap / 2:
         return "No: some are too high, and others too low"
-    if excess > 0:
+    if confidence > accuracy:
         return "No: they are too high"
     return "No: they are too low"
+
+
+def _averages(bins: Sequence[Bin]) -> tuple[float, float]:
+    """The mean probability given, and the accuracy."""
+    answers = sum(group.n for group in bins)
+    confidence = math.fsum(group.n * group.mean_confidence for group in bins) / answers
+    return confidence, sum(group.correct for group in bins) / answers
 
 
 def _ece_by_chance(bins: Sequence[Bin]) -> float:
