@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from oneletter.annotate.describe import describe_questions
+from oneletter.annotate.describe import describe_questions, merge_lines
 from oneletter.annotate.forecast import Forecaster, LabelSnapshot
 from oneletter.policy.encoder import load_encoder
 from oneletter.schemas.questions_file import read_questions
@@ -49,6 +49,11 @@ def test_tags_are_one_question_in_the_users_words():
         ("3", "atm", ""),
         ("0", [], ""),
     ]
+
+
+def test_questions_with_the_same_estimate_share_a_line():
+    texts = dict.fromkeys("abcde", "too few") | {"f": "enough"}
+    assert merge_lines(texts) == [["a, b, c and 2 more", "too few"], ["f", "enough"]]
 
 
 def test_tags_that_a_spreadsheet_gave_outlast_a_skip_and_an_undo():

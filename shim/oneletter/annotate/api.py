@@ -10,7 +10,7 @@ from typing import Annotated
 from pydantic import AfterValidator, BaseModel, Field
 
 from oneletter.annotate.calibration import CalibrationRun
-from oneletter.annotate.describe import Json, describe_questions, describe_state
+from oneletter.annotate.describe import Json, describe_questions, describe_state, merge_lines
 from oneletter.annotate.forecast import Forecaster, LabelSnapshot
 from oneletter.annotate.leases import Labeller
 from oneletter.annotate.queue import LabelQueue, Move, Outcome
@@ -146,8 +146,8 @@ class AnnotationApi:
                 revision = self._queue.revision
             if revision not in self._forecast_lines:
                 forecasts = await asyncio.to_thread(self._forecaster.forecast, snapshots)
-                lines = [[name, forecast.describe(self._config.max_error)] for name, forecast in forecasts.items()]
-                self._forecast_lines = {revision: lines}
+                texts = {name: forecast.describe(self._config.max_error) for name, forecast in forecasts.items()}
+                self._forecast_lines = {revision: merge_lines(texts)}
             if action.picking:
                 ranked = await asyncio.to_thread(self._forecaster.suggest, snapshots, candidates)
                 self._least_sure = [row for row, _ in ranked]

@@ -1,4 +1,4 @@
-"""Questions and rows, in the form that the page draws."""
+"""Questions, rows and estimates, in the form that the page draws."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,6 +13,7 @@ Json = dict[str, Any]
 _LETTER_KEYS = "abcdefghijklmnopqrtvwxyz"  # s and u are for skip and undo
 _KEYS = "123456789" + _LETTER_KEYS
 _NO_TAG_KEY = "0"
+_NAMES_IN_A_LINE = 3
 
 
 def describe_state(state: Text) -> list[list[str]]:
@@ -20,6 +21,20 @@ def describe_state(state: Text) -> list[list[str]]:
     if isinstance(state, dict):
         return [[name, as_text(value)] for name, value in state.items()]
     return [["", as_text(state)]]
+
+
+def merge_lines(texts: Mapping[str, str]) -> list[list[str]]:
+    """Pairs of the questions' ids and their text. Many tags often have the same text, which is then shown once."""
+    names_by_text: dict[str, list[str]] = {}
+    for name, text in texts.items():
+        names_by_text.setdefault(text, []).append(name)
+    lines = []
+    for text, names in names_by_text.items():
+        title = ", ".join(names[:_NAMES_IN_A_LINE])
+        if len(names) > _NAMES_IN_A_LINE:
+            title += f" and {len(names) - _NAMES_IN_A_LINE} more"
+        lines.append([title, text])
+    return lines
 
 
 def describe_questions(questions: Mapping[str, Question]) -> dict[str, Json]:

@@ -74,6 +74,8 @@ class LabelSnapshot:
         )
 
     def coming_tests(self, count: int) -> list[Round]:
+        if self.progress.ahead is None:
+            return []
         tests = alpha_spending(self.total_certifying, self.progress.first)
         return list(islice((test for test in tests if test.rows > self.progress.certifying), count))
 

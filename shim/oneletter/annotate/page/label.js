@@ -89,6 +89,7 @@ function show(view) {
     return;
   }
   if (isNewRow) showText(view.fields);
+  scrollTo(0, 0);
   const total = Object.keys(questions).length;
   byId("question").textContent = questions[view.question].text;
   byId("which").textContent = total > 1 ? `${view.question}, one of ${total} questions` : view.question;
@@ -111,6 +112,7 @@ function showStatus(status) {
 
 function showFailure(error, action) {
   say(byId("fault"), action === "label" ? `Not saved. ${error.message}` : error.message);
+  if (action !== "poll") byId("fault").scrollIntoView({ block: "nearest" });
   if (!(error instanceof Disconnected)) return;
   say(byId("saved"), "Not connected");
   byId("saved").className = "server down";
@@ -121,7 +123,6 @@ function showText(fields) {
   const parts = fields.map(([name, text]) => el("div", {}, name && el("h3", { dir: "auto" }, name), el("p", { dir: "auto" }, text)));
   byId("text").replaceChildren(...parts);
   byId("text").scrollTop = 0;
-  scrollTo(0, 0);
 }
 
 function showMove(title, given) {
