@@ -174,6 +174,7 @@ def test_no_test_runs_past_a_row_that_is_out(run, clock):
 
     work.record(out, None, ANA)
     assert json.loads(run(calibrate).out)["questions"]["team"]["certified"]
+    assert "Answers from people: 249." in run("merge answered.csv out.csv --questions q.json --out merged.csv").out
 
 
 def test_a_waiting_row_that_is_filled_in_by_hand_holds_nothing_back():
