@@ -213,7 +213,9 @@ def test_a_real_model_is_calibrated_and_then_tried_in_the_page(page, engine, req
     (tmp_path / "q.json").write_text(json.dumps({"kind": question}))
     with running_shim(**settings) as url:
         line = "calibrate rows.jsonl --column text --questions q.json --steps options-first --no-wide --out p.json"
-        output([sys.executable, "-m", "oneletter", *line.split(), "--endpoint", url], cwd=tmp_path)
+        output(
+            [sys.executable, "-m", "oneletter", *line.split(), "--max-error", "0.3", "--endpoint", url], cwd=tmp_path
+        )
 
     with running_shim(profile=tmp_path / "p.json", **settings) as url:
         open_calibrated(page, url, "a ripe peach")
