@@ -8,8 +8,11 @@ from dataclasses import dataclass
 import pytest
 from PIL import Image
 
+from oneletter.policy.profile import Profile, save_profile
+from oneletter.schemas.request import Noul
 from tests.clients.kit import output
 from tests.support import servers
+from tests.support.profiles import make_policy
 
 ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 STATE = " ".join(f"Day {day}: the parcel had still not reached the café, so I rang the depot." for day in range(29))
@@ -123,3 +126,17 @@ def test_images_reach_the_engine_byte_for_byte_and_in_order(ask, sent, fake, fak
         for name, kind in photos.items()
     ]
     assert "<image:" not in "".join(part.get("text", "") for part in parts)
+
+
+def test_a_gated_reply_is_parsed(ask, shim, start_shim, tmp_path):
+    policy = make_policy("late", Noul(**QUESTIONS["late"]))
+    fingerprint = shim.get("/health").json()["fingerprint"]
+    save_profile(Profile(model="fake-model", fingerprint=fingerprint, questions=[policy]), tmp_path / "p.json")
+    gated = start_shim(profile=tmp_path / "p.json")
+    expected = gated.post("/v1/systemone", json={"state": STATE, "questions": QUESTIONS}).json()["answers"]
+    assert expected["late"]["x_gate_threshold"] and expected["team"]["x_gate_reason"] == "not_calibrated"
+    answers = ask(str(gated.base_url), STATE, QUESTIONS)["answers"]
+    assert (answers["late"]["noul"], answers["team"]["choice"]) == (
+        expected["late"]["noul"],
+        expected["team"]["choice"],
+    )
