@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from oneletter.calibrate.cascade_search import CalibrationConfig
-from oneletter.calibrate.linear_probe import QuestionEmbeddings
+from oneletter.calibrate.embeddings import TableEmbeddings
 from oneletter.calibrate.page import is_our_report, write_report
 from oneletter.calibrate.predictions import SKIPPED
 from oneletter.calibrate.report import figures, summaries
@@ -42,7 +42,7 @@ def with_unfamiliar_rows():
     data = simulated(TEAM, 800)
     vectors = np.random.default_rng(0).normal(size=(800, 8)) + 3 * np.eye(8)[data.labels]
     vectors = (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float32)
-    embedded = QuestionEmbeddings(vectors, vectors[:0], data.labels[:0])
+    embedded = TableEmbeddings(vectors).for_question(TEAM)
     result = calibrated(CONFIG, team=(TEAM, replace(data, steps={}, embedded=embedded)))
     assert result.questions[0].fit.after.unfamiliar.any()
     return result

@@ -14,7 +14,6 @@ from oneletter.calibrate.report import OPTIONS_SHOWN, Figures
 from oneletter.calibrate.results import QuestionResult, Result
 from oneletter.calibrate.risk_control import CONFIDENCE
 from oneletter.errors import Message
-from oneletter.jsonl import in_bulk
 from oneletter.policy.profile import Certificate
 from oneletter.report.blocks import Block, Details, Grid, Link, Section, Terms, as_percent, number, percent
 from oneletter.report.page import write_page
@@ -30,7 +29,6 @@ _HEADER = re.compile(rb"<header><h1>Calibration</h1><p>.*, fingerprint \S+; prof
 _HEADER_WITHIN_BYTES = 1 << 16
 
 
-@in_bulk()
 def write_report(result: Result, path: Path, notes: Sequence[str] = ()) -> None:
     """Write the report as one HTML file. `notes` say what became of the earlier profile."""
     max_error = result.config.max_error

@@ -4,6 +4,7 @@ from oneletter.calibrate.certification import CertifiedFit
 from oneletter.calibrate.predictions import Predictions
 from oneletter.calibrate.report import calls, names_of
 from oneletter.calibrate.results import QuestionResult
+from oneletter.jsonl import in_bulk
 from oneletter.report.blocks import Panel, percent
 from oneletter.report.stats import Cut, risk_coverage
 from oneletter.report.trust import TRUST_TITLE, trust, verdict
@@ -17,6 +18,7 @@ def trust_verdict(question: QuestionResult) -> str:
     return verdict(calls(after), _answers(question, after))
 
 
+@in_bulk()
 def trust_panel(question: QuestionResult) -> Panel:
     from oneletter.report.charts import reliability_chart  # matplotlib takes a second to load
 
@@ -34,6 +36,7 @@ def _answers(question: QuestionResult, predictions: Predictions) -> list[str]:
     return [names[index] for index in predictions.chosen.tolist()]
 
 
+@in_bulk()
 def risk_panel(fit: CertifiedFit, max_error: float) -> Panel:
     """The curve takes the automated rows first, so that it passes through the certificate's own counts.
 
