@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from oneletter.cli import main
 from tests.support import servers
 from tests.support.asking import DAMAGED, decide, request
+from tests.support.commands import command
 from tests.support.servers import running_shim
 
 ROWS = 6
@@ -55,9 +55,8 @@ def job(fake_url, start_shim, tmp_path, monkeypatch, capsys):
         def run(arguments, statuses):
             proxies[0].statuses, proxies[0].passed = iter(statuses), 0
             proxies[0].route = "/inspect" if "--dry-run" in arguments else "/v1/systemone"
-            with pytest.raises(SystemExit) as ended:
-                main([*arguments, "--endpoint", url, "--concurrency", "1"])
-            return ended.value.code, capsys.readouterr().err, proxies[0].passed
+            status = command(*arguments, "--endpoint", url, "--concurrency", "1")
+            return status, capsys.readouterr().err, proxies[0].passed
 
         yield run
 

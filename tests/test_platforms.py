@@ -10,9 +10,9 @@ import sys
 
 import pytest
 
-from oneletter.cli import main
 from oneletter.server.run import _bind
 from tests.support.asking import decide, request
+from tests.support.commands import command
 from tests.support.servers import ROOT
 
 
@@ -38,9 +38,7 @@ def test_on_windows_a_second_server_cannot_take_the_port(system, reuses, monkeyp
 def test_redirected_output_holds_labels_that_the_code_page_lacks(shim_url, monkeypatch):
     output = io.TextIOWrapper(io.BytesIO(), encoding="cp1252", write_through=True)
     monkeypatch.setattr(sys, "stdout", output)
-    with pytest.raises(SystemExit) as ended:
-        main(["ask", "A bill.", "Which team?", "-o", "請求", "-o", "配送", "--endpoint", shim_url])
-    assert not ended.value.code
+    assert command("ask", "A bill.", "Which team?", "-o", "請求", "-o", "配送", "--endpoint", shim_url) == 0
     assert "請求" in output.buffer.getvalue().decode()
 
 

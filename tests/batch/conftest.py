@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from oneletter.cli import main
 from tests.batch.stub import serving
+from tests.support.commands import command
 
 QUESTIONS = {
     "team": {"type": "choice", "criteria": {"billing": None, "sales": None}},
@@ -33,10 +33,9 @@ class Desk:
         return ["batch", table, "--questions", "q.json", "--out", out, *state, *server, *extra]
 
     def run(self, *extra, **named):
-        with pytest.raises(SystemExit) as stopped:
-            main(self.arguments(*extra, **named))
+        status = command(*self.arguments(*extra, **named))
         printed = self._capsys.readouterr()
-        return SimpleNamespace(code=stopped.value.code, out=printed.out, err=printed.err)
+        return SimpleNamespace(code=status, out=printed.out, err=printed.err)
 
     def rows(self, name="out.csv"):
         with Path(name).open(newline="") as file:
@@ -60,8 +59,7 @@ def desk(tmp_path, monkeypatch, capsys):
 @pytest.fixture
 def merge(capsys):
     def run(*arguments, out="merged.csv"):
-        with pytest.raises(SystemExit) as ended:
-            main(["merge", *arguments, "--questions", "q.json", "--out", out])
-        return ended.value.code, "".join(capsys.readouterr())
+        status = command("merge", *arguments, "--questions", "q.json", "--out", out)
+        return status, "".join(capsys.readouterr())
 
     return run

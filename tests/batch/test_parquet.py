@@ -10,19 +10,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from oneletter.cli import main
 from oneletter.tables.read import open_table
 from oneletter.tables.state import States
 from tests.batch.conftest import QUESTIONS
+from tests.support import commands
 from tests.tables.test_parquet import AWKWARD
 
 CASES = Path(__file__).parents[1] / "cases"
 
 
 def command(*arguments):
-    with pytest.raises(SystemExit) as ended:
-        main([*arguments, "--questions", "q.json"])
-    return ended.value.code
+    return commands.command(*arguments, "--questions", "q.json")
 
 
 def states(path, *columns):

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from oneletter.cli import main
 from oneletter.schemas.questions_file import read_questions
+from tests.support import commands
 from tests.support.servers import ROOT, free_port
 
 
@@ -25,10 +25,9 @@ def batch(tmp_path, monkeypatch, capsys):
     assert flag == "--endpoint"
 
     def run(*flags):
-        with pytest.raises(SystemExit) as stopped:
-            main([*arguments, *flags, "--json"])
+        status = commands.command(*arguments, *flags, "--json")
         printed = capsys.readouterr()
-        assert stopped.value.code == 0, printed.err
+        assert status == 0, printed.err
         return json.loads(printed.out)
 
     return run

@@ -8,8 +8,8 @@ import pytest
 
 import oneletter
 from oneletter.batch.checkpoint import Checkpoint
-from oneletter.cli import main
 from tests.support.asking import QUEUE
+from tests.support.commands import command
 
 TEXTS = ["billing", "word " * 9000 + "refund", "None of these, or the state does not say refund"]
 
@@ -21,8 +21,7 @@ def batch(tmp_path, monkeypatch, capsys, fake_url):
     Path("q.json").write_text(json.dumps({"queue": QUEUE}))
 
     def run(*flags):
-        with pytest.raises(SystemExit):
-            main(["batch", "in.csv", "--questions", "q.json", "--out", "out.csv", "--vllm", fake_url, *flags])
+        command("batch", "in.csv", "--questions", "q.json", "--out", "out.csv", "--vllm", fake_url, *flags)
         return "".join(capsys.readouterr())
 
     return run

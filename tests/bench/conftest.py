@@ -3,8 +3,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from oneletter.cli import main
 from tests.bench.kit import serving
+from tests.support import commands
 
 
 @dataclass
@@ -25,9 +25,8 @@ def command(capsys, monkeypatch):
     monkeypatch.delenv("SHIM_API_KEY", raising=False)
 
     def run(*arguments):
-        with pytest.raises(SystemExit) as ended:
-            main([str(argument) for argument in arguments])
-        return Finished(ended.value.code, *capsys.readouterr())
+        status = commands.command(*arguments)
+        return Finished(status, *capsys.readouterr())
 
     return run
 

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from oneletter import cli
 from oneletter.calibrate import outputs
 from oneletter.calibrate.dataset import read_datasets
 from oneletter.calibrate.reader import open_reads
@@ -20,6 +19,7 @@ from oneletter.prompts.answers import top_outcome
 from oneletter.schemas.request import Request
 from oneletter.tables.read import open_table
 from tests.calibrate.clerk import QUESTIONS, TEAM, URGENT, Clerk, step_of, ticket, truth, write_tickets
+from tests.support.commands import command
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 
@@ -42,11 +42,8 @@ class Desk:
 
     def run(self, *more):
         arguments = ["calibrate", self.table, "--questions", self.folder / "questions.json", "--out", self.out]
-        with pytest.raises(SystemExit) as ended:
-            cli.main(
-                [*map(str, arguments), "--column", "text", "--max-error", "10%", "--retry-for", "0", *map(str, more)]
-            )
-        return ended.value.code, *self.capsys.readouterr()
+        status = command(*arguments, "--column", "text", "--max-error", "10%", "--retry-for", "0", *more)
+        return status, *self.capsys.readouterr()
 
     def found(self, *more):
         code, out, err = self.run("--json", *more)

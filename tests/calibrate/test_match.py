@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 import oneletter
-from oneletter import cli
 from oneletter.decide import factory as connect
 from oneletter.policy.decider import PolicyDecider
 from oneletter.policy.profile import Profile, load_profile, save_profile
 from oneletter.schemas.request import Request
 from tests.calibrate.clerk import TEAM, URGENT, Clerk, step_of, ticket, truth
+from tests.support.commands import command
 from tests.support.tiny_encoder import about, write_encoder
 
 ROWS = 1000
@@ -33,25 +33,12 @@ class Bureau:
         Path("in.csv").write_text("\n".join(["text", *map(text, numbers), *more]))
         Path("q.json").write_text(json.dumps({n: q.model_dump() for n, q in (questions or {"team": TEAM}).items()}))
 
-    def run(self, command, *more, match=("--match", "85%")):
-        out = ["--out", "out.csv" if command == "batch" else "p.json", "--endpoint", "http://127.0.0.1:1"]
-        with pytest.raises(SystemExit) as ended:
-            cli.main(
-                [
-                    command,
-                    "in.csv",
-                    "--questions",
-                    "q.json",
-                    "--column",
-                    "text",
-                    "--retry-for",
-                    "0",
-                    *out,
-                    *match,
-                    *more,
-                ]
-            )
-        return ended.value.code, "".join(self.capsys.readouterr())
+    def run(self, name, *more, match=("--match", "85%")):
+        out = ["--out", "out.csv" if name == "batch" else "p.json", "--endpoint", "http://127.0.0.1:1"]
+        status = command(
+            name, "in.csv", "--questions", "q.json", "--column", "text", "--retry-for", "0", *out, *match, *more
+        )
+        return status, "".join(self.capsys.readouterr())
 
     def answered(self, *more, **named):
         code, said = self.run("batch", *more, **named)
@@ -121,14 +108,14 @@ def test_a_plain_run_is_not_resumed_with_match(bureau):
 
 
 @pytest.mark.parametrize("command", ["batch", "calibrate"])
-def test_nothing_is_learned_from_what_may_be_hosted_jev(bureau, command):
+def test_nothing_is_learned_from_what_may_be_hosted_jev(bureau, name):
     bureau.clerk = Clerk(engine="systemone", read="relayed")
-    code, said = bureau.run(command)
+    code, said = bureau.run(name)
     assert (code, "hosted Jev" in said, bureau.clerk.requests) == (2, True, [])
 
 
 @pytest.mark.parametrize(
-    ("command", "more", "message"),
+    ("name", "more", "message"),
     [
         ("batch", ["--match", "95"], "--match must be a share"),
         ("batch", ["--match", "5%"], "such as 95%"),
@@ -136,8 +123,8 @@ def test_nothing_is_learned_from_what_may_be_hosted_jev(bureau, command):
         ("calibrate", ["--steps", "encoder"], "learns from a model"),
     ],
 )
-def test_what_cannot_work_is_refused_before_any_read(bureau, command, more, message):
-    code, said = bureau.run(command, *more)
+def test_what_cannot_work_is_refused_before_any_read(bureau, name, more, message):
+    code, said = bureau.run(name, *more)
     assert (code, message in said, bureau.clerk.requests) == (2, True, [])
 
 

@@ -10,7 +10,6 @@ import pytest
 
 import oneletter
 from benchmarks.calibration import simulate
-from oneletter import cli
 from oneletter.annotate.forecast import Forecaster, LabelSnapshot
 from oneletter.calibrate import outputs, student
 from oneletter.calibrate.by_option import OptionFigures, worst_and_commonest
@@ -33,6 +32,7 @@ from oneletter.schemas.reply import Agreement, MissBound
 from oneletter.schemas.request import Gates
 from tests.calibrate.clerk import TEAM, URGENT
 from tests.policy.test_decider import CERTIFICATE, policy, profile
+from tests.support import commands
 from tests.support.tiny_encoder import about, write_encoder
 
 SHAPES = {shape.name: shape for shape in simulate.SHAPES}
@@ -252,9 +252,8 @@ def run(tmp_path, monkeypatch, capsys):
     def run_command(command, rows, *more):
         with Path("rows.csv").open("w", newline="") as file:
             csv.writer(file).writerows([("text", "urgent"), *(row.values() for row in rows)])
-        with pytest.raises(SystemExit) as ended:
-            cli.main([command, "rows.csv", "--column", "text", "--questions", "q.json", *more])
-        return ended.value.code, capsys.readouterr().out
+        status = commands.command(command, "rows.csv", "--column", "text", "--questions", "q.json", *more)
+        return status, capsys.readouterr().out
 
     return run_command
 

@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from oneletter import cli
 from oneletter.calibrate import outputs
 from oneletter.policy.profile import load_profile, save_profile
+from tests.support.commands import command
 
 TEAMS = ["billing", "cards", "loans"]
 QUESTIONS = {"team": {"type": "choice", "instructions": "Which team?", "criteria": dict.fromkeys(TEAMS)}}
@@ -21,10 +21,9 @@ def calibrate(tmp_path, shim_url, monkeypatch, capsys):
         (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
         (tmp_path / "questions.json").write_text(json.dumps(questions))
         files = [tmp_path / "rows.jsonl", "--questions", tmp_path / "questions.json", "--out", tmp_path / "p.json"]
-        with pytest.raises(SystemExit) as ended:
-            cli.main(["calibrate", *map(str, files), "--column", "text", "--endpoint", shim_url, "--json", *more])
+        status = command("calibrate", *files, "--column", "text", "--endpoint", shim_url, "--json", *more)
         out, err = capsys.readouterr()
-        assert ended.value.code == 0, err
+        assert status == 0, err
         return json.loads(out)["questions"]
 
     return run

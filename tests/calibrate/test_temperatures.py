@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from benchmarks.calibration.simulate import honest
-from oneletter import cli
 from oneletter.bench.results import Hardware, Manifest, ResultRow, manifest_path
 from oneletter.policy.estimators import softmax
 from oneletter.policy.profile import load_profile
+from tests.support.commands import command
 
 PROFILE = Path(__file__).parents[1] / "samples/profile-v1.json"
 
@@ -50,9 +50,7 @@ def bench_run(folder, fingerprint="f1", **settings):
 
 
 def temperatures(run, *more):
-    with pytest.raises(SystemExit) as ended:
-        cli.main(["temperatures", str(run), "--out", str(run.with_name("profile.json")), *map(str, more)])
-    return ended.value.code
+    return command("temperatures", run, "--out", run.with_name("profile.json"), *more)
 
 
 def test_a_temperature_is_kept_only_with_enough_rows_and_a_clear_gain(tmp_path, capsys):

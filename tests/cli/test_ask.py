@@ -3,20 +3,19 @@ import json
 
 import pytest
 
-from oneletter.cli import main
 from oneletter.errors import UsageError
 from oneletter.http import root_url
 from oneletter.settings import load_settings
 from tests.support.asking import QUEUE, STATE, answer
+from tests.support.commands import command
 from tests.support.servers import free_port
 
 
 @pytest.fixture
 def run(capsys):
     def run(*arguments):
-        with pytest.raises(SystemExit) as stop:
-            main(list(arguments))
-        return stop.value.code, *capsys.readouterr()
+        status = command(*arguments)
+        return status, *capsys.readouterr()
 
     return run
 

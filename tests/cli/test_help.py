@@ -1,14 +1,13 @@
 import re
 
-import pytest
 import typer
 
 from oneletter import cli
+from tests.support.commands import command
 
 
 def test_help_lists_every_command_once_under_its_job(capsys):
-    with pytest.raises(SystemExit):
-        cli.main(["--help"])
+    command("--help")
     sections = dict(re.findall(r"(?m)^(\S.*):\n((?:  .*\n)+)", capsys.readouterr().out))
     del sections["Options"]
     listed = {heading: re.findall(r"(?m)^  (\w+) +\S", text) for heading, text in sections.items()}

@@ -14,11 +14,10 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from oneletter.cli import main
 from oneletter.deploy.docker import Mount
 from tests.deploy.containers import ONELETTER, Container, require_mounts
 from tests.deploy.overlay.toys import read_tree, write_tree
-from tests.support import tiny_encoder
+from tests.support import commands, tiny_encoder
 from tests.support.asking import decide
 from tests.support.fake_vllm import FakeVllm
 from tests.support.servers import client, eventually, running
@@ -37,9 +36,7 @@ def calibrate(folder, name, questions, rows, max_error):
         csv.writer(file).writerows([("text", *questions), *rows])
     words = ["calibrate", folder / f"{name}.csv", "--column", "text", "--steps", "encoder", "--max-error", max_error]
     words += ["--questions", folder / f"{name}.questions.json", "--out", folder / f"{name}.json"]
-    with pytest.raises(SystemExit) as ended:
-        main([*map(str, words), "--encoder", str(folder / f"{next(iter(questions))}-encoder")])
-    assert ended.value.code == 0
+    assert commands.command(*words, "--encoder", folder / f"{next(iter(questions))}-encoder") == 0
 
 
 @pytest.fixture(scope="module")

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from oneletter.cli import main
 from oneletter.deploy.vocab import Corpus, load_tokens
+from tests.support.commands import command
 
 WORDS = [f"w{number}" for number in range(20)] + ["café"]
 END, AUDIO = 277, 300
@@ -48,10 +48,11 @@ def model(tmp_path, monkeypatch):
 @pytest.fixture
 def run(capsys):
     def run(arguments, *, extra=3, status=0):
-        with pytest.raises(SystemExit) as ended:
-            main(f"vocab --tokenizer model --out ids.txt --size {len(REQUIRED) + extra} {arguments}".split())
+        ended_with = command(
+            *f"vocab --tokenizer model --out ids.txt --size {len(REQUIRED) + extra} {arguments}".split()
+        )
         printed = capsys.readouterr()
-        assert ended.value.code == status, printed.err
+        assert ended_with == status, printed.err
         return printed
 
     return run

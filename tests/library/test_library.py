@@ -14,7 +14,7 @@ import polars as pl
 import pytest
 
 import oneletter
-from oneletter.cli import main
+from tests.support import commands
 from tests.support.asking import DAMAGED, MOOD, QUEUE, STATE, decide, on_reads, request
 from tests.support.servers import ROOT, eventually, free_port
 
@@ -32,9 +32,7 @@ def decider(shim_url):
 
 
 def command(*arguments):
-    with pytest.raises(SystemExit) as ended:
-        main(list(map(str, arguments)))
-    assert ended.value.code == 0
+    assert commands.command(*arguments) == 0
 
 
 @pytest.mark.parametrize("way", ["endpoint", "vllm"])

@@ -4,7 +4,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from oneletter.cli import main
+from tests.support.commands import command
 from tests.support.tiny_encoder import STRANGE, TOPICS, about
 
 QUESTIONS = {"team": {"type": "choice", "instructions": "Which team?", "criteria": dict.fromkeys(TOPICS)}}
@@ -24,9 +24,7 @@ def tickets(usual, strange=0, more=()):
 
 def answered_by_batch(table, folder, *flags):
     pq.write_table(table, folder / "in.parquet")
-    with pytest.raises(SystemExit) as ended:
-        main(list(map(str, ["batch", folder / "in.parquet", "--out", folder / "batch.parquet", *flags])))
-    assert ended.value.code == 0
+    assert command("batch", folder / "in.parquet", "--out", folder / "batch.parquet", *flags) == 0
     return pq.read_table(folder / "batch.parquet")
 
 

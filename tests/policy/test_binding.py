@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from oneletter.cli import main
 from oneletter.policy.cascade import ReadStage
 from oneletter.policy.profile import Profile, QuestionPolicy, load_profile, question_digest, save_profile
 from oneletter.schemas.request import Noul, Options
 from tests.support.asking import DAMAGED, QUEUE, decide, post, problem, request
+from tests.support.commands import command
 from tests.support.profiles import make_certificate
 
 READ = ReadStage(step="read", options=Options(raw=True), stop=1)
@@ -63,9 +63,7 @@ def test_calibrate_records_how_the_model_was_read_and_never_mixes_two_ways(fake,
     flags += ["--max-error", 0.4, "--out", tmp_path / "p.json"]
     for fake.id_cap, traits in ((256, {}), (None, {"read": "top-k"})):
         fake.calls.clear()
-        with pytest.raises(SystemExit) as ended:
-            main(list(map(str, ["calibrate", tmp_path / "rows.csv", *flags, "--endpoint", start_shim().base_url])))
-        assert not ended.value.code
+        assert command("calibrate", tmp_path / "rows.csv", *flags, "--endpoint", start_shim().base_url) == 0
         assert load_profile(tmp_path / "p.json").traits == traits and len(fake.reads()) >= 40
 
 

@@ -5,13 +5,13 @@ import json
 
 import pytest
 
-from oneletter.cli import main
 from oneletter.errors import ProfileMismatch
 from oneletter.policy.cascade import ReadStage
 from oneletter.policy.decider import PolicyDecider
 from oneletter.policy.profile import Profile, QuestionPolicy, load_profile, question_digest, save_profile
 from oneletter.schemas.request import Choice, Options, Request
 from tests.calibrate.clerk import QUESTIONS, Clerk, ticket
+from tests.support import commands
 from tests.support.asking import answer, decide, numbered, post, problem, request
 from tests.support.profiles import make_certificate
 from tests.support.servers import ROOT
@@ -22,10 +22,9 @@ CERTIFICATE = make_certificate(act=0.2)
 
 
 def command(capsys, shim, *arguments):
-    with pytest.raises(SystemExit) as stopped:
-        main([*map(str, arguments), "--endpoint", str(shim.base_url)])
+    status = commands.command(*arguments, "--endpoint", shim.base_url)
     printed = capsys.readouterr()
-    assert stopped.value.code == 0, printed.err
+    assert status == 0, printed.err
     return printed.out
 
 

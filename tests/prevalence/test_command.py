@@ -8,11 +8,11 @@ import pandas as pd
 import pytest
 
 import oneletter
-from oneletter.cli import main
 from oneletter.policy.profile import load_profile, save_profile
 from oneletter.policy.row_hashes import duplicate_key
 from oneletter.tables.layouts import DRAWN, MARKER
 from tests.support import tiny_encoder
+from tests.support.commands import command
 
 QUESTIONS = {"spam": {"type": "noul", "instructions": "Is it spam?"}}
 COUNT = ["count", "answered.csv", "--labels", "sample.csv", "--questions", "q.json"]
@@ -48,9 +48,8 @@ class Mailbox:
         Path("q.json").write_text(json.dumps(QUESTIONS))
 
     def command(self, *arguments):
-        with pytest.raises(SystemExit) as ended:
-            main(list(arguments))
-        return ended.value.code, *self._capsys.readouterr()
+        status = command(*arguments)
+        return status, *self._capsys.readouterr()
 
     def run(self, *more, column=("--column", "text")):
         write("answered.csv", self.answered)

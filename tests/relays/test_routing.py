@@ -3,13 +3,13 @@ import json
 
 import pytest
 
-from oneletter.cli import main
 from oneletter.decide.factory import open_decider
 from oneletter.errors import ProfileMismatch, UsageError
 from oneletter.schemas.backends import load_backends
 from oneletter.settings import Settings
 from tests.relays.peers import FakeClef
 from tests.support.asking import DAMAGED, QUEUE, decide, post, problem, request
+from tests.support.commands import command
 from tests.support.servers import ROOT, free_port
 
 
@@ -27,9 +27,7 @@ def answered_by(shim, model):
 
 
 def run(*arguments):
-    with pytest.raises(SystemExit) as ended:
-        main([str(each) for each in arguments])
-    assert not ended.value.code
+    assert command(*arguments) == 0
 
 
 def test_the_requests_model_picks_the_back_end(models, backends, start_shim, peer):

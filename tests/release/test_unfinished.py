@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from oneletter.cli import main
+from tests.support import commands
 from tests.support.servers import ROOT, client, running_shim
 
 pytestmark = pytest.mark.model
@@ -34,10 +34,9 @@ def command(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
 
     def command(*arguments, code=0):
-        with pytest.raises(SystemExit) as stopped:
-            main(list(arguments))
+        status = commands.command(*arguments)
         printed = capsys.readouterr()
-        assert stopped.value.code == code, printed.err
+        assert status == code, printed.err
         return printed.err
 
     return command

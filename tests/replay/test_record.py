@@ -4,12 +4,11 @@ import stat
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
-import pytest
 
-from oneletter.cli import main
 from oneletter.replay import Log
 from oneletter.schemas.log import VERSION, LogEntry
 from tests.support.asking import QUEUE, STATE, decide, post, request
+from tests.support.commands import command
 from tests.support.servers import client, eventually, shim_process
 
 
@@ -69,9 +68,8 @@ def test_a_file_that_is_not_a_log_is_left_alone_and_stops_the_start(log, fake_ur
     log.write_text("notes\n")
     log.chmod(0o644)
     for path, cause in ((log, "holds something else"), (log.parent / "no" / "log", "No such file")):
-        with pytest.raises(SystemExit) as ended:
-            main(["serve", "--vllm", fake_url, "--port", "0", "--record", str(path)])
-        assert ended.value.code and cause in capsys.readouterr().err
+        status = command("serve", "--vllm", fake_url, "--port", "0", "--record", path)
+        assert status and cause in capsys.readouterr().err
     assert (log.read_text(), stat.S_IMODE(log.stat().st_mode)) == ("notes\n", 0o644)
 
 

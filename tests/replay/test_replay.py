@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from oneletter.cli import main
 from tests.support.asking import DAMAGED, MOOD, QUEUE, decide, on_reads, post, request
+from tests.support.commands import command
 from tests.support.fake_vllm import FakeVllm
 from tests.support.servers import ROOT, free_port, running
 
@@ -14,9 +14,8 @@ SAMPLE = ROOT / "tests/samples/decisions-v1.jsonl"
 def replay(capsys):
     def run(log, shim, *flags):
         capsys.readouterr()
-        with pytest.raises(SystemExit) as ended:
-            main(["replay", str(log), "--endpoint", str(getattr(shim, "base_url", shim)), "--retry-for", "1", *flags])
-        return ended.value.code, *capsys.readouterr()
+        status = command("replay", log, "--endpoint", getattr(shim, "base_url", shim), "--retry-for", "1", *flags)
+        return status, *capsys.readouterr()
 
     return run
 

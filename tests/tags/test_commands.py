@@ -15,13 +15,13 @@ import pytest
 import oneletter
 from oneletter.annotate.queue import LabelQueue
 from oneletter.annotate.sample import Sample
-from oneletter.cli import main
 from oneletter.prompts.answers import build_answer
 from oneletter.schemas.questions_file import read_questions
 from oneletter.schemas.reply import Extras
 from oneletter.tables.labels import Labels
 from oneletter.tables.read import open_table
 from tests.batch import stub
+from tests.support.commands import command
 from tests.support.tiny_encoder import TOPICS, WORDS, write_encoder
 
 QUESTIONS = {"topics": {"type": "tags", "criteria": TOPICS}}
@@ -57,10 +57,9 @@ def run(tmp_path, monkeypatch, capsys):
     Path("q.json").write_text(json.dumps(QUESTIONS))
 
     def run(line, code=0):
-        with pytest.raises(SystemExit) as ended:
-            main(line.split())
+        status = command(*line.split())
         said = "".join(capsys.readouterr())
-        assert ended.value.code == code, said
+        assert status == code, said
         return said
 
     return run

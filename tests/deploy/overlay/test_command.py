@@ -3,10 +3,10 @@ import shutil
 
 import pytest
 
-from oneletter.cli import main
 from oneletter.deploy.overlay import manifest
 from oneletter.errors import UsageError
 from tests.deploy.overlay import toys
+from tests.support.commands import command
 
 
 @pytest.fixture
@@ -14,10 +14,9 @@ def run(current, filed, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(manifest, "shipped", lambda _: tmp_path)
 
     def run(*arguments, status=0):
-        with pytest.raises(SystemExit) as ended:
-            main(["overlay", *map(str, arguments)])
+        ended_with = command("overlay", *arguments)
         printed = capsys.readouterr()
-        assert ended.value.code == status, printed.err
+        assert ended_with == status, printed.err
         return printed.err if status else printed.out
 
     return run
