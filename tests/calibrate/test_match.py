@@ -107,7 +107,7 @@ def test_a_plain_run_is_not_resumed_with_match(bureau):
     assert "from a run without --match" in bureau.run("batch")[1]
 
 
-@pytest.mark.parametrize("command", ["batch", "calibrate"])
+@pytest.mark.parametrize("name", ["batch", "calibrate"])
 def test_nothing_is_learned_from_what_may_be_hosted_jev(bureau, name):
     bureau.clerk = Clerk(engine="systemone", read="relayed")
     code, said = bureau.run(name)

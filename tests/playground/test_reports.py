@@ -1,5 +1,7 @@
 """The reports in Chromium, on a phone."""
 
+import pytest
+
 from oneletter.calibrate.cascade_search import CalibrationConfig
 from oneletter.calibrate.page import write_report
 from oneletter.schemas.request import Choice, Noul
@@ -35,7 +37,7 @@ def test_a_calibration_fits_a_phone(page, tmp_path):
 
     assert page.get_by_text("Wrong there.").first.is_visible()
     page.get_by_role("link", name="urgent").click()
-    assert 0 <= page.get_by_role("heading", name="urgent").bounding_box()["y"] < 100
+    assert page.get_by_role("heading", name="urgent").bounding_box()["y"] == pytest.approx(0, abs=2)
     assert page.evaluate(FAULTS) == []
 
 
