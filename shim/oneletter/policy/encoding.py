@@ -35,7 +35,7 @@ class EncodedBlock:
         self._policy = policy
         self._embeddings = embeddings
         self.prediction = _encoder_stage(policy.stages).predict(embeddings, contents)
-        self.is_too_long = ~embeddings.vectors.any(axis=1)
+        self.is_too_long = ~np.asarray(embeddings.vectors.any(axis=1))
         self.uncertified = uncertified
 
         probabilities, unfamiliar = self.prediction
@@ -103,11 +103,12 @@ async def encode(
 
     checked = await _call(check_texts, on_the_loop=is_one_request and len(texts[0]) <= _CHARACTERS_ON_THE_LOOP)
     contents = [content for rows in checked.values() for content, _ in rows]
-    distinct = sorted(dict.fromkeys([*texts, *contents]), key=len)  # an encoder batches texts of equal length
+    distinct = list(dict.fromkeys([*texts, *contents]))
 
     if is_one_request:  # it takes its turn among the other callers' requests
         vectors = np.concatenate([await encoder.submit(text, priority) for text in distinct])
     else:
+        distinct.sort(key=len)  # an encoder batches texts of equal length
         vectors = np.concatenate([await asyncio.to_thread(encoder.embed, part) for part in _parts(distinct)])
     positions = {text: position for position, text in enumerate(distinct)}
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from oneletter.policy.cascade import ReadStage
 from oneletter.policy.encoder_queue import BatchingEncoder
-from oneletter.policy.encoding import Encoding, encode
+from oneletter.policy.encoding import EncodedBlock, Encoding, encode
 from oneletter.policy.profile import Profile, QuestionPolicy, question_digest
 from oneletter.policy.profile_set import Binding
 from oneletter.schemas.reply import Bypass
@@ -43,7 +43,7 @@ async def start_block(
                 by_encoder.setdefault(binding.profiles.encoder_of(policy), {})[name] = policy
 
     states = [request.state for request in requests]
-    blocks = {}
+    blocks: dict[str, EncodedBlock] = {}
     for fingerprint, policies in by_encoder.items():
         blocks |= await encode(states, policies, encoders[fingerprint], first.x_options.priority)
 

@@ -40,7 +40,7 @@ class Vocabulary:
         if self._spells_ascii and _SHORT_ASCII_WORDS.fullmatch(text):
             return 0.0
         ids = self._tokenize(text)
-        return ids.count(self._unknown) / max(len(ids), 1)
+        return sum(token == self._unknown for token in ids) / max(len(ids), 1)
 
     @cached_property
     def _spells_ascii(self) -> bool:
