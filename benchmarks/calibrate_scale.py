@@ -12,6 +12,7 @@ import csv
 import json
 import os
 import random
+import sqlite3
 import subprocess
 import sys
 import tempfile
@@ -25,7 +26,6 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.rig import Body, print_table
-from oneletter.files import digest
 from oneletter.policy.encoder import DEFAULT_ENCODER, Encoder, Vectors, load_encoder, plain_text
 from oneletter.schemas.request import Text
 
@@ -120,33 +120,33 @@ class CachedEncoder:
     def __init__(self, encoder: Encoder, folder: Path) -> None:
         self.seconds = 0.0
         self._encoder = encoder
-        self._path = folder / f"vectors-{encoder.pin.fingerprint}.npz"
-        self._vectors: dict[str, Vectors] = {}
-        if self._path.exists():
-            with np.load(self._path) as stored:
-                self._vectors = dict(zip(stored["keys"].tolist(), stored["vectors"], strict=True))
+        folder.mkdir(parents=True, exist_ok=True)
+        self._db = sqlite3.connect(folder / f"vectors-{encoder.pin.fingerprint}.sqlite", check_same_thread=False)
+        self._db.execute("CREATE TABLE IF NOT EXISTS vectors (text TEXT PRIMARY KEY, vector BLOB)")
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._encoder, name)
 
     def embed(self, states: Sequence[Text]) -> Vectors:
         texts = [plain_text(state) for state in states]
-        keys = [digest(text) for text in texts]
-        new = {key: text for key, text in zip(keys, texts, strict=True) if key not in self._vectors}
+        new = [text for text in dict.fromkeys(texts) if self._find(text) is None]
         started = time.process_time()
-        self._vectors.update(zip(new, self._encoder.embed(list(new.values())), strict=True))
+        vectors = self._encoder.embed(new)
         self.seconds += time.process_time() - started
-        return np.array([self._vectors[key] for key in keys], dtype=np.float32).reshape(-1, self._encoder.width)
+        with self._db:
+            self._db.executemany(
+                "INSERT INTO vectors VALUES (?, ?)", zip(new, map(np.ndarray.tobytes, vectors), strict=True)
+            )
+        found = [np.frombuffer(self._find(text)[0], dtype=np.float32) for text in texts]
+        return np.array(found, dtype=np.float32).reshape(-1, self._encoder.width)
 
-    def save(self) -> None:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        np.savez(self._path, keys=list(self._vectors), vectors=list(self._vectors.values()))
+    def _find(self, text: str) -> tuple[bytes] | None:
+        return self._db.execute("SELECT vector FROM vectors WHERE text = ?", (text,)).fetchone()
 
 
 def fill_cache(messages: Sequence[Message], cache: Path) -> None:
     encoder = CachedEncoder(load_encoder(DEFAULT_ENCODER), cache)
     encoder.embed([message.text for message in messages])
-    encoder.save()
 
 
 def run_command(cache: Path) -> None:

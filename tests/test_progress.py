@@ -1,8 +1,10 @@
 """What a long job says in a log, what another thread can see of it, and stopping it."""
 
+import io
 import threading
 
 import pytest
+from rich.console import Console
 
 from oneletter.errors import Stopped
 from oneletter.progress import Progress, Status
@@ -61,3 +63,16 @@ def test_a_job_that_is_not_shown_has_a_status_and_stops_at_its_next_report():
 )
 def test_a_status_reads_as_one_line(status, text):
     assert str(status) == text
+
+
+def test_a_bar_within_a_step_takes_its_place_for_a_while(monkeypatch):
+    terminal = io.StringIO()
+    monkeypatch.setattr("oneletter.progress.stderr", Console(file=terminal, force_terminal=True, width=100))
+    progress = Progress()
+    with progress.steps("Teaching the encoder") as begin:
+        with progress.counting("Reading", 2) as advance:
+            advance(2)
+        assert progress.status == Status("Teaching the encoder")
+        begin(0, "[b]topic: testing")
+    shown = terminal.getvalue()
+    assert shown.rindex("2/2") < shown.rindex("[b]topic: testing")

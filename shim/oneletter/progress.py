@@ -57,6 +57,8 @@ class Progress:
         self._speller = speller
         self._stopping = False
         self._logged_at = time.monotonic()
+        self._open_reports = 0
+        self._bars: list[rich.progress.Progress] = []
 
     def say(self, message: str) -> None:
         if self._shown:
@@ -90,6 +92,8 @@ class Progress:
 
     @contextmanager
     def _reporting(self, first: Status, *, transient: bool) -> Iterator[Callable[[Status], None]]:
+        """One report may be made within another, which shows again when it ends."""
+        outer = self.status
         self._set_status(first)
         with self._display(first, transient=transient) as show:
 
@@ -97,7 +101,13 @@ class Progress:
                 self._set_status(status)
                 show(status)
 
-            yield report
+            self._open_reports += 1
+            try:
+                yield report
+            finally:
+                self._open_reports -= 1
+                if self._open_reports:
+                    self.status = outer
 
     def _set_status(self, status: Status) -> None:
         if self._stopping:
@@ -109,12 +119,26 @@ class Progress:
         if not self._shown:
             yield lambda _: None
         elif stderr.is_terminal or stderr.is_jupyter:
-            with _progress_bar(first, transient=transient) as bar:
+            with self._drawing(_progress_bar(first, transient=transient)) as bar:
                 task = bar.add_task(first.what, total=first.total, completed=first.done, detail="")
                 yield lambda status: bar.update(task, completed=status.done, detail=status.detail)
         else:
             with _repeating(self._log_if_due, _CHECK_EVERY_S):  # one step may take minutes
                 yield lambda _: self._log_if_due()
+
+    @contextmanager
+    def _drawing(self, bar: rich.progress.Progress) -> Iterator[rich.progress.Progress]:
+        """Only the newest bar is drawn."""
+        if self._bars:
+            self._bars[-1].stop()
+        self._bars.append(bar)
+        try:
+            with bar:
+                yield bar
+        finally:
+            self._bars.remove(bar)
+            if self._bars:
+                self._bars[-1].start()
 
     def _log_if_due(self) -> None:
         now = time.monotonic()

@@ -69,6 +69,10 @@ class Audit:
 
     async def run(self, decider: Decider, keeper: Keeper, progress: Progress) -> AuditResult:
         """Judge each question. A verdict of `holds` ends its alarm, and `broken` suspends its certificate."""
+        with progress.steps("Auditing"):
+            return await self._run(decider, keeper, progress)
+
+    async def _run(self, decider: Decider, keeper: Keeper, progress: Progress) -> AuditResult:
         self._check_samples(progress)
         decider = Retrying(decider, self._retry_for_s, progress)
         status = await decider.describe(self._model)

@@ -144,12 +144,13 @@ class Distillation:
         for_table: bool,
     ) -> DistilledProfile | None:
         """None if the table is too small. `read_stages` answer the rows that the student passes on."""
-        pool, distinct_rows = await asyncio.to_thread(_draw, job, b"learn", _POOL)
-        # New rows have no copies in this table. The rest of the table has, so a promise about it is tested on rows.
-        if not for_table:
-            independent = await asyncio.to_thread(_one_of_each_group, pool, IdColumns(job.table, self.group))
-            distinct_rows = distinct_rows * len(independent) // max(len(pool), 1)
-            pool = independent
+        with progress.steps("Drawing rows"):
+            pool, distinct_rows = await asyncio.to_thread(_draw, job, b"learn", _POOL)
+            # New rows have no copies in this table. Its own rest has, so a promise about that is tested on rows.
+            if not for_table:
+                independent = await asyncio.to_thread(_one_of_each_group, pool, IdColumns(job.table, self.group))
+                distinct_rows = distinct_rows * len(independent) // max(len(pool), 1)
+                pool = independent
         most_outcomes = max(len(question.outcomes) for question in job.questions.values())
         sizes = Sizes.of(distinct_rows, most_outcomes, self.agreement)
         if sizes is None:
@@ -186,7 +187,8 @@ class Distillation:
                 targets[name] = np.array([distributions.get(name, no_answer) for distributions in answers])
             return targets
 
-        results = await fit_students(students, draws, sizes, self.agreement, teacher)
+        with progress.steps("Teaching the encoder") as begin:
+            results = await fit_students(students, draws, sizes, self.agreement, teacher, partial(begin, 0))
 
         schema = None if for_table else StateSchema.of(states, job.states.columns)
         policies = {  # two questions that differ only in their ids share a policy

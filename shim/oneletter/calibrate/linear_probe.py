@@ -137,13 +137,17 @@ class ProbeFitter:
     def _solve(self, tasks: list[ProbeTask]) -> list[_Regression]:
         """The tasks have the same inputs."""
         first = tasks[0]
-        vectors = np.concatenate([self._vectors[first.rows], first.names])
-        usable = np.asarray(vectors.any(axis=1, keepdims=True))  # a row past the encoder's limit has nothing to teach
-        mean = PackedMatrix.of(vectors.sum(axis=0, keepdims=True) / max(int(usable.sum()), 1))
+        vectors, order = self._vectors, first.rows
+        if len(first.names):
+            vectors = np.concatenate([self._vectors[first.rows], first.names])
+            order = np.arange(len(vectors))
+        # A row past the encoder's limit has nothing to teach.
+        usable = np.asarray(vectors.any(axis=1, keepdims=True))[order]
+        mean = PackedMatrix.of(vectors[order].sum(axis=0, keepdims=True) / max(int(usable.sum()), 1))
         random_features = min(_RANDOM_FEATURES_PER_DIMENSION * vectors.shape[1], _MAX_RANDOM_FEATURES)
 
         def with_intercept(rows: Ints) -> Vectors:
-            x = features(vectors[rows], mean.array, random_features)
+            x = features(vectors[order[rows]], mean.array, random_features)
             return np.asarray(np.concatenate([x, np.ones_like(x[:, :1])], axis=1) * usable[rows])
 
         targets = []

@@ -12,6 +12,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Generic, Literal, TypeVar
 
 import numpy as np
@@ -105,6 +106,7 @@ def rows_needed(max_error: float, risk: float = RISK) -> int:
     return math.ceil(math.log(risk) / math.log1p(-max_error))
 
 
+@lru_cache(maxsize=16)
 def errors_allowed(rows: int, max_error: float, risk: float = RISK) -> Ints:
     """For each number of answers from 0 to `rows`, the most errors that pass the test, or -1 if nothing passes."""
     allowed = np.empty(rows + 1, dtype=np.int64)
@@ -113,6 +115,7 @@ def errors_allowed(rows: int, max_error: float, risk: float = RISK) -> Ints:
         if bdtr(most + 1, count, max_error) <= risk:
             most += 1
         allowed[count] = most
+    allowed.flags.writeable = False  # callers share it
     return allowed
 
 

@@ -16,6 +16,7 @@ import numpy as np
 from oneletter.calibrate.embeddings import QuestionEmbeddings, fit_encoder
 from oneletter.calibrate.misses import DEFAULT_MAX_MISS, miss_targets, rows_of
 from oneletter.calibrate.predictions import SKIPPED, CalibrationData, Predictions, most_probable
+from oneletter.calibrate.ridge import OnStep, ignore_step
 from oneletter.calibrate.risk_control import CONFIDENCE, LossCount, fixed_sequence_test, rows_needed
 from oneletter.calibrate.scaling import MIN_ROWS, Ints
 from oneletter.calibrate.thresholds import (
@@ -29,6 +30,7 @@ from oneletter.calibrate.thresholds import (
     protect_lost,
     reaches,
 )
+from oneletter.errors import printable
 from oneletter.policy.cascade import EncoderPrediction, EncoderStage
 from oneletter.policy.estimators import Floats
 from oneletter.policy.profile import Match
@@ -137,7 +139,12 @@ class _Test:
 
 
 async def fit_students(
-    students: Mapping[str, Student], draws: Draws, sizes: Sizes, agreement: float, teacher: Teacher
+    students: Mapping[str, Student],
+    draws: Draws,
+    sizes: Sizes,
+    agreement: float,
+    teacher: Teacher,
+    on_step: OnStep = ignore_step,
 ) -> dict[str, DistillResult]:
     """Fit and test a student for each question. They all learn from the same rows."""
     pool = draws.to_learn
@@ -159,16 +166,12 @@ async def fit_students(
     }
 
     for rounds_left in range(_ROUNDS, -1, -1):
-        for name, student in students.items():
-            answered = targets[name].any(axis=1)
-            student.embedded[fitted_rows[answered]].expect_fit(targets[name][answered])
-        fits = {}
-        for name, student in students.items():
-            fit = await asyncio.to_thread(_fit, student, fitted_rows, targets[name], sizes.first)
-            if fit:
-                fits[name] = fit
-        unsure = _least_sure(students, fits, _without(pool, fitted_rows), goals, sizes)
-        if not rounds_left or len(unsure) < MIN_ROWS:
+        fits = await _fit_all(students, fitted_rows, targets, sizes.first, on_step)
+        if not rounds_left:
+            break
+        on_step("finding the hardest rows")
+        unsure = await asyncio.to_thread(_least_sure, students, fits, _without(pool, fitted_rows), goals, sizes)
+        if len(unsure) < MIN_ROWS:
             break
         more_targets = await teacher(unsure)
         fitted_rows = np.append(fitted_rows, unsure)
@@ -189,6 +192,7 @@ async def fit_students(
 
     results = dict.fromkeys(students, DistillResult(None, None, len(fitted_rows)))
     for name, fit in fits.items():
+        on_step(f"{printable(name)}: testing it on the held-out rows")
         student = students[name]
         asked = _predict(student, fit.stage, asked_rows, np.concatenate([targets[name], held_targets[name]]))
         asked = replace(asked, late=~is_held)  # the model has answered the fitted rows, so the student never does
@@ -197,6 +201,21 @@ async def fit_students(
         goal, _ = protect_lost(fit.cross_validated, replace(goals[name], test_rows=len(held_rows)))
         results[name] = _run_test(student, fit, test, goal, agreement, len(fitted_rows))
     return results
+
+
+async def _fit_all(
+    students: Mapping[str, Student], rows: Ints, targets: Mapping[str, Floats], first_sample: int, on_step: OnStep
+) -> dict[str, _Fit]:
+    for name, student in students.items():
+        answered = np.asarray(targets[name].any(axis=1))
+        student.embedded[rows[answered]].expect_fit(targets[name][answered])
+    fits = {}
+    for name, student in students.items():
+        on_step(f"{printable(name)}: fitting on {len(rows):,} rows")
+        fit = await asyncio.to_thread(_fit, student, rows, targets[name], first_sample)
+        if fit:
+            fits[name] = fit
+    return fits
 
 
 def _fit(student: Student, rows: Ints, targets: Floats, first_sample: int) -> _Fit | None:

@@ -84,13 +84,14 @@ class Calibration:
             self._questions, self._datasets, reads, self._steps, options.model, options.concurrency
         )
         if self._steps.needs_model:
-            await collector.collect(
-                Retrying(decider, options.retry_for, progress, resumes=True),
-                progress,
-                self._config.budget,
-                encoder=encoder is not None,
-                fingerprint=self._fingerprint_to_keep(earlier),
-            )
+            with progress.steps("Finding the reads that are needed"):
+                await collector.collect(
+                    Retrying(decider, options.retry_for, progress, resumes=True),
+                    progress,
+                    self._config.budget,
+                    encoder=encoder is not None,
+                    fingerprint=self._fingerprint_to_keep(earlier),
+                )
         embedded = None
         if encoder:
             embedded = EmbeddedStates(encoder, states, await embed_all(encoder, list(states.values()), progress))
@@ -131,7 +132,7 @@ class Calibration:
         earlier: Profile | None,
         reporter: StepReporter,
     ) -> Result:
-        reporter.step("setting rows aside for the tests")
+        reporter.step("gathering each question's rows")
         embeddings, pin = None, None
         if embedded:
             embeddings = embedded.by_question(self._questions, self._datasets, reporter.step)
@@ -147,6 +148,7 @@ class Calibration:
             }
 
         models = [source.fingerprint, pin.fingerprint if pin else None]
+        reporter.step("setting rows aside for the tests")
         plans = []
         for name, question in self._questions.items():
             asked = replace(self._config, max_miss=self._max_miss[name])

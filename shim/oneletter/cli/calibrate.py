@@ -322,9 +322,10 @@ def audit(
         questions = asyncio.run(profile_questions(target, model))
     columns = column or []
     table = open_table(labelled, hints, expect=[*columns, *by_column(questions)], progress=progress)
-    planned = Audit(
-        table, questions, columns, by=by, group=group, model=model, concurrency=concurrency, retry_for=retry_for
-    )
+    with progress.steps("Reading the labels"):
+        planned = Audit(
+            table, questions, columns, by=by, group=group, model=model, concurrency=concurrency, retry_for=retry_for
+        )
     result = asyncio.run(_run_audit(planned, target, progress))
 
     if as_json:

@@ -126,12 +126,13 @@ def load_pinned_encoder(pin: EncoderPin, elsewhere: str | None = None) -> "Sente
 
 async def embed_all(encoder: Encoder, states: Sequence[Text], progress: Progress) -> Vectors:
     """Embed a job's states a part at a time, so that Ctrl-C need not wait for them all."""
-    parts = [np.zeros((0, encoder.width), dtype=np.float32)]
+    vectors = np.empty((len(states), encoder.width), dtype=np.float32)
     with progress.counting("Embedding", len(states)) as advance:
         for start in range(0, len(states), _STATES_IN_A_JOB):
-            parts.append(await asyncio.to_thread(encoder.embed, states[start : start + _STATES_IN_A_JOB]))
-            advance(len(parts[-1]))
-    return np.concatenate(parts)
+            part = states[start : start + _STATES_IN_A_JOB]
+            vectors[start : start + len(part)] = await asyncio.to_thread(encoder.embed, part)
+            advance(len(part))
+    return vectors
 
 
 def plain_text(state: object) -> str:
