@@ -54,10 +54,9 @@ class RequestRun:
         outcomes = {}
         if uncalibrated:
             outcomes = await self._ask_uncalibrated(uncalibrated)
-        for profile, profile_runs in by_profile:
-            for step in STEP_ORDER:
-                for options, stages in _waiting_for(step, profile_runs).items():
-                    await self._read(profile, profile_runs, stages, options)
+        if first_reads:
+            for profile, profile_runs in by_profile:
+                await self._read_all(profile, profile_runs)
         for name, run in runs.items():
             outcomes[name] = run.outcome(self._departure(name, run.policy))
         return {name: outcomes[name] for name in questions}
@@ -125,6 +124,11 @@ class RequestRun:
             evidence = Evidence(departure=departure, bypass=why_bypassed(question, self._request, self._binding))
             outcomes[name] = Outcome(answer, None, evidence)
         return outcomes
+
+    async def _read_all(self, profile: Profile, runs: dict[str, QuestionRun]) -> None:
+        for step in STEP_ORDER:
+            for options, stages in _waiting_for(step, runs).items():
+                await self._read(profile, runs, stages, options)
 
     async def _read(
         self, profile: Profile, runs: dict[str, QuestionRun], stages: dict[str, ReadStage], options: Options
