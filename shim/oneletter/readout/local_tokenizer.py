@@ -38,7 +38,7 @@ class LocalTokenizer:
     def tokenize(self, text: str) -> tuple[list[int], list[str]]:
         """Return token ids and their spellings, as `Model.tokenize` does."""
         ids = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids  # it skips the offsets
-        return ids, list(map(self._tokenizer.id_to_token, ids))
+        return ids, [self._tokenizer.id_to_token(token) or "" for token in ids]
 
     async def matches(self, model: Model) -> bool:
         try:
