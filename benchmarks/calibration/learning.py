@@ -13,15 +13,13 @@ import json
 import pickle
 import random
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean
 
 import numpy as np
-import psutil
 
 from benchmarks.calibration import recorded, rivals
 from benchmarks.calibration.score import cross_validation_plan
@@ -44,7 +42,6 @@ from tests.support.servers import client, running_shim, shim_process
 Table = list[dict[str, object]]
 DRAWS = 5
 OFF_TOPIC = 1000
-TIMED = 300
 
 
 class Bench:
@@ -75,7 +72,7 @@ class Bench:
             cli.main([name, *map(str, (table, "--column", "text", "--questions", questions, *arguments))])
 
     @contextlib.contextmanager
-    def serving(self, items: Sequence[Item], *arguments: object) -> Iterator[tuple]:
+    def serving(self, items: Sequence[Item], *arguments: object) -> Iterator[Callable[[str], dict]]:
         profile = self.folder / "profile.json"
         profile.unlink(missing_ok=True)
         self.command("calibrate", items, "--steps", "encoder", "--out", profile, *arguments)
@@ -85,7 +82,7 @@ class Bench:
                 body = {"state": text, "questions": {"label": items[0].question}}
                 return http.post("/v1/systemone", json=body).json()["answers"]["label"]
 
-            yield ask, psutil.Process(server.process.pid)
+            yield ask
 
 
 def question_of(items: Sequence[Item]) -> Question:
@@ -200,7 +197,7 @@ def served(bench: Bench) -> Table:
         ("banking77", large, bench.test, 0.05, 0.25),
     ):
         with (
-            bench.serving(items, "--max-error", bound, "--holdout", holdout) as (ask, _),
+            bench.serving(items, "--max-error", bound, "--holdout", holdout) as ask,
             ThreadPoolExecutor(32) as pool,
         ):
             answers, tweets = (list(pool.map(ask, texts(part))) for part in (unseen, bench.tweets[:OFF_TOPIC]))
@@ -233,33 +230,6 @@ def draws(bench: Bench) -> Table:
         }
         table.append({"Held out": f"{holdout:.0%}"} | {name: f"{share:.1%}" for name, share in found.items()})
     return table
-
-
-def speed(bench: Bench) -> Table:
-    """Each text goes to the bare encoder and then over HTTP, so that both meet the same load."""
-    bare, whole, bare_cpu = [], [], 0.0
-    with bench.serving(random.Random(0).sample(bench.train, 400), "--max-error", "20%") as (ask, server):
-        ask("first")
-        began = sum(server.cpu_times()[:2])
-        for text in texts(random.Random(0).sample(bench.test, TIMED)):
-            started, cpu = time.perf_counter(), time.process_time()
-            EMBED(bench.encoder, [text])
-            between, bare_cpu = time.perf_counter(), bare_cpu + time.process_time() - cpu
-            ask(text)
-            bare.append(between - started)
-            whole.append(time.perf_counter() - between)
-        server_cpu = sum(server.cpu_times()[:2]) - began
-        ask("word " * 6000)
-        memory = f"{server.memory_info().rss / 1e6:.0f} MB"
-    pairs = {
-        "Wall time, median": (median(bare), median(whole)),
-        "CPU time, mean": (bare_cpu / TIMED, server_cpu / TIMED),
-    }
-    table: Table = [
-        {"": name, "Bare encoder": f"{1000 * a:.1f} ms", "The server": f"{1000 * b:.1f} ms", "Ratio": f"{b / a:.2f}"}
-        for name, (a, b) in pairs.items()
-    ]
-    return [*table, {"": "Memory", "Bare encoder": "-", "The server": memory, "Ratio": "-"}]
 
 
 class Oracle:
@@ -297,7 +267,7 @@ def match(bench: Bench) -> Table:
 
 
 EMBED = SentenceEncoder.embed
-PARTS = {part.__name__: part for part in (recorded_rows, ten_labels, served, draws, speed, match)}
+PARTS = {part.__name__: part for part in (recorded_rows, ten_labels, served, draws, match)}
 
 
 def main(parts: Mapping[str, Callable[[Bench], Table]] = PARTS, description: str | None = __doc__) -> None:

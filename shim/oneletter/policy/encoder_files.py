@@ -19,9 +19,9 @@ _TOKENIZER = "tokenizer.json"
 _USUAL_GRAPHS: dict[str, Runtime] = {"onnx/model.onnx": "onnx", "model.onnx": "onnx"}
 _EIGHT_BIT_GRAPHS: dict[str, Runtime] = {"onnx/model_quantized.onnx": "onnx-int8"}
 _PREFERS_EIGHT_BITS = ("Xenova/all-MiniLM-L6-v2",)
-"""Repositories whose eight-bit graph was measured to be as accurate. Its weights must also lie within ±64.
+"""Repositories whose eight-bit graph was measured to lose under half a point of accuracy.
 
-With larger ones, onnxruntime's sums overflow on an x86 CPU without VNNI, and the vectors depend on the machine.
+Its weights must also lie within ±64. With larger ones, onnxruntime's sums overflow on an x86 CPU without VNNI.
 """
 _MODEL_CONFIG = "config.json"
 _SAFETENSORS = "model.safetensors"
