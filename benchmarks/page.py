@@ -49,7 +49,7 @@ SECTIONS = {
         "states --vllm {dry.url} --llm2jev {dry_llm2jev.url} --rows 128 --at-once 8 128", "--rows 8 --at-once 8"
     ),
     "peers": Section(
-        "peers --vllm {vllm.url} --llm2jev {llm2jev.url} --turns 4 --row-turns 1",
+        "peers --vllm {vllm.url} --llm2jev {llm2jev.url} --turns 5 --row-turns 1",
         "--turns 1 --rows 1 --state-tokens 100",
     ),
     "priority": Section("priority --vllm {vllm.url}", "--samples 1"),

@@ -13,7 +13,7 @@ from benchmarks.rig import Body, fresh_state, nouls, post, print_table, timed
 from oneletter.http import Http
 from tests.support.servers import shim_process
 
-STATE_TOKENS, QUEUE = 60, 64
+STATE_TOKENS, QUEUE, MAX_READS = 60, 64, 32
 
 
 def decision(questions: int = 1, priority: str = "normal") -> Body:
@@ -44,7 +44,7 @@ async def main(vllm: str, samples: int, flags: list[str]) -> None:
             await post(shim, decision())
             results = {"idle": await singles(shim, 0, samples)}
             idle = statistics.median(results["idle"])
-            job = [asyncio.create_task(bulk()) for _ in range(QUEUE + 8)]
+            job = [asyncio.create_task(bulk()) for _ in range(QUEUE + MAX_READS)]  # more than it can hold
             results["during a bulk job"] = await singles(shim, idle, samples)
             for task in job:
                 task.cancel()
