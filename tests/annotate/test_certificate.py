@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from oneletter.annotate.forecast import Forecaster, LabelSnapshot
+from oneletter.calibrate import fitting
 from oneletter.calibrate.dataset import NO_LABEL, read_datasets
 from oneletter.calibrate.risk_control import alpha_spending
 from oneletter.policy.encoder import load_encoder
@@ -25,6 +26,50 @@ def calibrate(run):
         return json.loads(ended.out)["questions"]["team"]
 
     return found
+
+
+@pytest.fixture
+def risk(calibrate, monkeypatch):
+    """Calibrates, and gives the chance of a false certificate that the test was allowed."""
+    risks = []
+    fit_and_certify = fitting.fit_and_certify
+
+    def spy(data, config, *more):
+        risks.append(config.risk)
+        return fit_and_certify(data, config, *more)
+
+    def found(more=""):
+        calibrate(more)
+        return pytest.approx(risks[-1])
+
+    monkeypatch.setattr(fitting, "fit_and_certify", spy)
+    return found
+
+
+def test_a_round_is_not_tested_again_for_free_on_other_labels_or_settings(risk, calibrate):
+    work = labelling()
+    label(work, 200)
+    assert risk() == 0.01
+    assert risk("--holdout 0.2 --no-suspend") == 0.01
+    work.undo()
+    label(work, 1, lambda state: "cards" if truth(state) != "cards" else "loans")
+    assert risk() == 0.005
+    assert "tested before" in " ".join(calibrate()["notes"])
+    label(work, 200)
+    assert risk() == 0.0125
+    assert risk("--max-error 20%") == 0.01 / 6
+
+
+def test_undoing_a_tables_last_row_and_adding_rows_buys_no_new_risk(risk):
+    set_up(rows=150)
+    work = labelling()
+    label(work, 150)
+    assert risk() == 0.05
+    work.undo()
+    set_up(rows=155)
+    label(labelling(), 6)
+    assert read("out.csv")[-1][DRAWN] == "155 certify last"
+    assert risk() == 0.005
 
 
 @pytest.mark.parametrize("most", [None, 1, 100, 101, 5000])
@@ -92,6 +137,7 @@ def test_a_table_that_has_grown_is_tested_again_on_its_new_rows_alone(calibrate)
     assert dataset.label_progress.filled.risk == pytest.approx(0.01)
     assert LabelSnapshot.of(work.sample, "team").progress == dataset.label_progress
     assert calibrate()["certified"] and Path("p.json").read_text() != first
+    assert "tested before" not in " ".join(calibrate()["notes"])
 
 
 def test_a_skipped_certifying_row_counts_as_wrong_and_a_dropped_one_is_missed(calibrate, run):
@@ -99,7 +145,7 @@ def test_a_skipped_certifying_row_counts_as_wrong_and_a_dropped_one_is_missed(ca
     calibrate()
     before, rows = load_profile(Path("p.json")).questions[0].certificate, read("out.csv")
     rewrite("out.csv", [row | {"team": ""} if row[DRAWN] in ("2 certify", "4 certify") else row for row in rows])
-    assert "counts as wrong: 2" in calibrate()["notes"][-1]
+    assert "counts as wrong: 2" in " ".join(calibrate()["notes"])
     after = load_profile(Path("p.json")).questions[0].certificate
     assert (after.bound.rows, after.acted, after.wrong) == (100, before.acted, before.wrong + 2)
     audited = read_datasets(open_table(Path("out.csv")), [], labelling().sample.questions, ["text"], for_audit=True)[

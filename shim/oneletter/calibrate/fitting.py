@@ -17,7 +17,8 @@ from oneletter.calibrate.encoder_choice import Unreadable
 from oneletter.calibrate.out_of_fold import out_of_fold_answers
 from oneletter.calibrate.results import QuestionResult, question_notes
 from oneletter.calibrate.ridge import OnStep
-from oneletter.calibrate.tries import Try, TryLog, risk_of_try
+from oneletter.calibrate.risk_control import Round
+from oneletter.calibrate.tries import Try, TryLog, risk_of_try, round_rows
 from oneletter.errors import Message, Stopped, printable
 from oneletter.files import digest
 from oneletter.policy.encoder import Encoder, Vectors
@@ -88,7 +89,7 @@ class Plan:
     """With this test's part of the risk."""
     holdout: Holdout
     this_try: Try | None
-    """What to record, if it tests a plain table."""
+    """What to record, if there is a test."""
 
 
 def plan_test(
@@ -97,30 +98,60 @@ def plan_test(
     """`models` has the fingerprints of the model and the encoder."""
     dataset = task.dataset
     data = task.recalled.data
-    if dataset.label_progress:  # a sample's rounds have their parts already
-        filled = dataset.label_progress.filled
-        config = replace(asked, risk=filled.risk if filled else asked.risk)
-        return Plan(task, config, choose_holdout(data, config, dataset.uncertifiable_reason), None)
+    test = None
+    examples = dataset.examples
+    if dataset.label_progress:
+        test = dataset.label_progress.filled
+        if test is None:
+            return Plan(task, asked, choose_holdout(data, asked, dataset.uncertifiable_reason), None)
+        examples = [example for example in examples if example.certifying]
+        asked = replace(asked, holdout=None)  # a sample ignores it, so it makes no other try
 
     question = question_digest(task.question)
-    rows = [(example.key, example.label, example.group, example.is_random) for example in dataset.examples]
-    settings = [repr(replace(asked, suspends=True)), repr(replace(steps, encoder=""))]
-    wide_steps = [step for step, reads in data.steps.items() if reads.wide is not None]
-    inputs = digest([rows, settings, models, wide_steps])
-    number = log.number_of(question, inputs, {example.duplicate_key for example in dataset.examples})
-    config = replace(asked, risk=risk_of_try(number))
+    inputs = _digest_inputs(task, asked, steps, models)
+    number = log.number_of(question, inputs, {example.duplicate_key for example in examples}, test)
+    config = replace(asked, risk=_risk(number, test))
     if number > 1:
-        dataset.notes.append(
-            f"This is try {number} on these rows, so it may take only {config.risk:.2%} of the 5% chance of a "
-            "false certificate. Fresh rows start anew, and a sample from `oneletter label` may grow."
-        )
+        dataset.notes.append(_describe_try(number, config.risk, test))
 
     holdout = choose_holdout(data, config, dataset.uncertifiable_reason)
     if holdout.shortfall:
         return Plan(task, config, holdout, None)
     keys = [example.duplicate_key for example in compress(task.recalled.examples, holdout.rows)]
-    this_try = Try(question=question, inputs=inputs, number=number, certifying=RowHashes.of_keys(keys, question))
+    certifying = RowHashes.of_keys(keys, question)
+    this_try = Try(question=question, inputs=inputs, number=number, certifying=certifying, round_rows=round_rows(test))
     return Plan(task, config, holdout, this_try)
+
+
+def _digest_inputs(
+    task: QuestionTask, asked: CalibrationConfig, steps: StepConfig, models: Sequence[str | None]
+) -> str:
+    """A hash of all that decides the result of a test."""
+    rows = [(example.key, example.label, example.group, example.is_random) for example in task.dataset.examples]
+    settings = [repr(replace(asked, suspends=True)), repr(replace(steps, encoder=""))]
+    wide_steps = [step for step, reads in task.recalled.data.steps.items() if reads.wide is not None]
+    return digest([rows, settings, models, wide_steps])
+
+
+def _risk(number: int, test: Round | None) -> float:
+    """What try `number` may take. `test` is the round, if it is on a sample."""
+    if test is None:
+        return risk_of_try(number)
+    if number == 1:
+        return test.risk
+    return min(test.risk, risk_of_try(number))
+
+
+def _describe_try(number: int, risk: float, test: Round | None) -> str:
+    if test:
+        return (
+            "These rows have been tested before, with other labels or settings. "
+            f"So this try may take only a {risk:.2%} chance of a false certificate."
+        )
+    return (
+        f"This is try {number} on these rows, so it may take only {risk:.2%} of the 5% chance of a "
+        "false certificate. Fresh rows start anew, and a sample from `oneletter label` may grow."
+    )
 
 
 def fit_questions(plans: Sequence[Plan], by: ByColumn | None, reporter: StepReporter) -> list[QuestionResult]:

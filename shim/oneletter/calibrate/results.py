@@ -34,7 +34,7 @@ class Result:
     config: CalibrationConfig
     questions: list[QuestionResult]
     tries: Sequence[Try] = ()
-    """The tests that it made on a plain table."""
+    """The tests that it made."""
 
 
 def question_notes(dataset: Dataset, recalled: Recalled, fit: CertifiedFit) -> list[str]:

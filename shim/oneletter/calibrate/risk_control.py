@@ -193,6 +193,8 @@ class Round:
     rows: int
     """How many certifying rows it tests on."""
     risk: float
+    is_last: bool = False
+    """Whether it takes all the risk that is left."""
 
 
 def alpha_spending(most: int | None = None, first: int = _FIRST_ROUND_ROWS) -> Iterator[Round]:
@@ -207,7 +209,7 @@ def alpha_spending(most: int | None = None, first: int = _FIRST_ROUND_ROWS) -> I
     for number in itertools.count():
         rows = first * 2**number
         if most is not None and rows >= most:
-            yield Round(most, risk_left)
+            yield Round(most, risk_left, is_last=True)
             return
         risk = risk_left / 2
         if number < len(_FIRST_ROUND_SHARES):

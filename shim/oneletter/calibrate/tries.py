@@ -1,8 +1,11 @@
-"""Counting how often a plain table has been tested, so that trying again and again cannot pass by luck.
+"""Counting how often a table has been tested, so that trying again and again cannot pass by luck.
 
 A try is a test of the same question, on rows that include an earlier try's certifying rows. All the tries together
 take the certificate's risk. They are recorded in a file of their own, because one that certifies nothing counts too,
 and it may leave no profile.
+
+A sample from `oneletter label` is tested in rounds, which have their own parts of the risk. So the first test of each
+round is try 1, and only a round that is tested again, on other labels or settings, is a later try.
 """
 
 from collections.abc import Collection, Sequence
@@ -12,7 +15,7 @@ from typing import Literal
 
 from pydantic import BaseModel, PositiveInt
 
-from oneletter.calibrate.risk_control import RISK
+from oneletter.calibrate.risk_control import RISK, Round
 from oneletter.jsonl import append_line, read_lines
 from oneletter.policy.row_hashes import RowHashes
 
@@ -33,6 +36,8 @@ class Try(BaseModel, frozen=True):
     """A hash of all that decides the result. A rerun with the same one is the same try."""
     number: PositiveInt
     certifying: RowHashes
+    round_rows: PositiveInt | None = None
+    """The size of a sample's round. None for a test that leaves no risk for larger rounds."""
 
 
 def risk_of_try(number: int) -> float:
@@ -42,20 +47,36 @@ def risk_of_try(number: int) -> float:
     return (1 - _FIRST_SHARE) * RISK / (number * (number - 1))
 
 
+def round_rows(test: Round | None) -> int | None:
+    """What a `Try` records of a sample's round. A plain table has none."""
+    if test is None or test.is_last:
+        return None
+    return test.rows
+
+
 @dataclass(frozen=True)
 class TryLog:
     """The tries of every profile in one folder."""
 
     folder: Path
 
-    def number_of(self, question: str, inputs: str, row_keys: Collection[str]) -> int:
-        """Which try a test on these rows would be, from 1. Each row is given by its `duplicate_key`."""
+    def number_of(self, question: str, inputs: str, row_keys: Collection[str], test: Round | None = None) -> int:
+        """Which try a test on these rows would be, from 1. Each row is given by its `duplicate_key`.
+
+        `test` is the round, if the rows are a sample's.
+        """
         earlier = [recorded for recorded in self._read() if recorded.question == question]
         for recorded in earlier:
             if recorded.inputs == inputs:
                 return recorded.number
-        numbers = [recorded.number for recorded in earlier if _includes(row_keys, recorded.certifying)]
-        return max([len(numbers), *numbers]) + 1
+        on_same_rows = [recorded for recorded in earlier if _includes(row_keys, recorded.certifying)]
+        numbers = [recorded.number for recorded in on_same_rows]
+        if test is None:
+            return max([len(numbers), *numbers]) + 1
+        is_spent = any(recorded.round_rows in (None, round_rows(test)) for recorded in on_same_rows)
+        if is_spent:
+            return max(numbers) + 1
+        return 1
 
     def record(self, tries: Sequence[Try]) -> None:
         known = {(recorded.question, recorded.inputs) for recorded in self._read()}
