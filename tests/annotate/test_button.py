@@ -2,12 +2,15 @@
 
 import asyncio
 import os
+import threading
 from pathlib import Path
 
 import pytest
 
 import oneletter
+from oneletter.annotate import calibration
 from oneletter.annotate.api import AnnotationApi, Config, LabelAction
+from oneletter.calibrate import outputs
 from oneletter.decide.factory import Server
 from oneletter.policy.profile import load_profile
 from oneletter.progress import SILENT
@@ -61,12 +64,38 @@ async def test_a_profile_with_no_certificate_is_not_offered_for_serving():
     assert (await ended(api))["outdated"]
 
 
-async def test_a_run_is_stopped_while_the_model_hangs_and_labelling_goes_on(fake, shim_url):
+def test_nor_does_the_command_offer_it(run):
+    label(labelling(), 60)
+    said = run(f"calibrate out.csv {FILES} --max-error 15% --steps encoder --out p.json").err
+    assert "never `act`" in said and "oneletter serve" not in said
+    run("batch t.csv --column text --no-model --profile p.json --out answered.csv")
+    assert {row["team_gate"] for row in read("answered.csv")} <= {"confirm", "escalate"}
+
+
+async def test_a_run_that_has_begun_to_write_shows_what_it_wrote(monkeypatch):
+    has_begun, may_end = threading.Event(), threading.Event()
+
+    def write_report(*_):
+        has_begun.set()
+        may_end.wait(120)
+
+    monkeypatch.setattr(outputs, "write_report", write_report)
+    api = open_page(40)
+    await api.calibrate(ACTION)
+    await until(api, lambda _: has_begun.is_set())
+    await api.stop(ACTION)
+    may_end.set()
+    assert (await ended(api))["state"] == "done"
+
+
+async def test_a_run_is_stopped_while_the_model_hangs_and_labelling_goes_on(fake, shim_url, monkeypatch):
+    monkeypatch.setattr(calibration, "_SERVER_SILENT_S", 0.01)
     api = open_page(40, server=Server(shim_url))
     fake.paused = True
     try:
         first = (await api.calibrate(ACTION))["calibration"]
         await until(api, lambda _: fake.running)
+        await until(api, lambda run: "Waiting for the model's server" in run["delay"])
         assert (await api.calibrate(ACTION))["calibration"]["id"] == first["id"]
         assert (await api.label(LabelAction(turn=(await api.turn(ACTION))["turn"], outcome="cards")))["done"] == 41
         assert (await api.forecast(ACTION))["lines"]

@@ -74,6 +74,42 @@ def test_namesakes_do_not_undo_each_other():
     assert [row["team"] for row in read("out.csv")] == ["", "loans"]
 
 
+def test_undo_takes_ones_own_label_before_that_of_a_namesake_who_has_left():
+    work, namesake = labelling(), Labeller("Ana", "tab 2")
+    give(work, ANA)
+    give(work, namesake, "loans")
+    work.release(namesake)
+    work.undo(ANA)
+    assert [row["team"] for row in read("out.csv")] == ["", "loans"]
+
+
+async def test_a_label_for_a_question_that_has_since_changed_is_refused():
+    set_up(questions={"mood": {"type": "score", "criteria": ["calm", "furious"]}})
+    old = await open_page().start(act(ANA))
+    set_up(questions={"mood": {"type": "score", "criteria": ["furious", "calm"]}})
+    new = await open_page().label(act(ANA, turn=old["turn"], outcome="0", wording=old["wording"]))
+    assert "nothing was saved" in new["notice"] and not Path("out.csv").exists()
+    assert new["questions"]["mood"]["options"][0]["name"] == "furious"
+
+
+async def test_a_workbooks_row_that_was_out_before_a_restart_is_not_taken_for_skipped():
+    labelling().sample.draw_up_to(10)
+    api = open_page()
+    await api.start(act(ANA))
+    turn = (await api.start(act(BO)))["turn"]
+    await open_page().label(act(BO, turn=turn, outcome="cards"))
+    with pytest.raises(UsageError, match="still waits"):
+        read_datasets(open_table(Path("out.csv")), [], labelling().sample.questions, ["text"], for_audit=True)
+
+
+def test_the_labels_to_go_count_down_while_an_early_row_is_out(clock):
+    work = on_clock(labelling(), clock)
+    work.next_assignment(labeller=ANA)
+    label(work, 150)
+    forecaster = Forecaster(load_encoder(os.environ["SHIM_ENCODER"]), 0.15)
+    assert forecaster.forecast({"team": LabelSnapshot.of(work.sample, "team")})["team"].more_labels == 50
+
+
 def test_an_abandoned_row_goes_to_the_next_person(clock):
     set_up(questions={"team": TEAM, "urgent": URGENT})
     work = on_clock(labelling(), clock)

@@ -4,10 +4,12 @@ import re
 import sys
 from contextlib import ExitStack
 from pathlib import Path
+from urllib.parse import urljoin, urlsplit
 
 import pytest
 from playwright.sync_api import expect
 
+from oneletter.annotate import calibration
 from oneletter.annotate.api import AnnotationApi, Config
 from oneletter.annotate.app import page_app
 from oneletter.calibrate import outputs
@@ -279,7 +281,10 @@ def test_only_picked_rows_have_a_suggestion_and_one_button_calibrates(page, serv
     expect(page.locator("#result-lines")).to_be_hidden()
 
 
-def test_a_calibration_shows_its_progress_and_is_stopped_while_the_model_hangs(page, serve, fake, shim_url):
+def test_a_calibration_shows_its_progress_and_is_stopped_while_the_model_hangs(
+    page, serve, fake, shim_url, monkeypatch
+):
+    monkeypatch.setattr(calibration, "_SERVER_SILENT_S", 0.1)
     set_up()
     label(labelling(), 40)
     join(page, serve(server=Server(shim_url)))
@@ -287,7 +292,7 @@ def test_a_calibration_shows_its_progress_and_is_stopped_while_the_model_hangs(p
     try:
         page.get_by_role("button", name="Calibrate").click()
         expect(page.locator("#progress")).to_be_visible()
-        expect(page.locator("#step")).to_contain_text(re.compile("Waiting|Reading"))
+        expect(page.locator("#stalled")).to_contain_text("Waiting for the model's server")
         page.keyboard.press("1")
         saved(page, 41)
         page.get_by_role("button", name="Stop").click()
@@ -314,6 +319,33 @@ def test_the_button_calibrates_on_a_real_model(page, serve, monkeypatch):
         page.get_by_role("button", name="Calibrate").click()
         expect(page.locator("#result")).to_contain_text("Nothing is certified yet", timeout=240_000)
     assert "SmolLM2-135M" in load_profile(Path("p.json")).model
+
+
+def test_an_open_page_follows_a_restart_with_a_new_key_and_new_questions(page, serve):
+    def lead_to(url):
+        page.unroute_all(behavior="ignoreErrors")
+        page.route("**/*", lambda route: route.fulfill(response=route.fetch(url=urljoin(url, action_of(route)))))
+
+    def action_of(route):
+        return urlsplit(route.request.url).path
+
+    set_up(questions={"mood": {"type": "score", "criteria": ["calm", "furious"]}})
+    url = serve("old")
+    join(page, f"{url}/#old")
+    saved(page, 0)
+    page.route("**/*", lambda route: route.abort())
+    page.keyboard.press("0")
+    expect(page.locator("#fault")).to_contain_text("Not saved. The command is not answering")
+
+    set_up(questions={"mood": {"type": "score", "criteria": ["furious", "calm"]}})
+    lead_to(serve("new"))
+    expect(page.locator("#fault")).to_contain_text(re.compile("Not saved.*new key"))
+    page.goto(f"{url}/#new")
+    expect(page.locator("#choices b").first).to_have_text("furious")
+    page.keyboard.press("0")
+    saved(page, 1)
+    assert labels("mood") == ["furious"]
+    page.unroute_all(behavior="ignoreErrors")
 
 
 def test_other_sites_and_callers_without_the_key_get_no_row(page, serve):

@@ -19,12 +19,12 @@ from oneletter.annotate.sampling import SampledRow
 from oneletter.calibrate.collect import DEFAULT_STEPS
 from oneletter.calibrate.encoder_choice import Unreadable, choose_encoder
 from oneletter.calibrate.options import CalibrationOptions, parse_max_miss
-from oneletter.calibrate.outputs import Outputs, Written
+from oneletter.calibrate.outputs import Outputs
 from oneletter.calibrate.workflow import Calibration
-from oneletter.decide.factory import Server, open_decider
+from oneletter.decide.factory import Server
 from oneletter.errors import SetupError, UsageError
 from oneletter.files import digest
-from oneletter.progress import Progress, Status
+from oneletter.progress import Progress
 from oneletter.tables.cells import fold, unguard
 from oneletter.tables.layouts import DRAWN
 from oneletter.tables.read import open_table
@@ -47,6 +47,8 @@ class LabelAction(BaseModel, extra="forbid"):
     turn: str | None = None
     """The id of the assignment that the page was showing."""
     outcome: Outcome = None
+    wording: str | None = None
+    """The digest of the questions that the page shows. The command may have been run again with others."""
 
     @property
     def labeller(self) -> Labeller:
@@ -70,6 +72,8 @@ class AnnotationApi:
     def __init__(self, sample: Sample, config: Config, progress: Progress) -> None:
         self._sample = sample
         self._queue = LabelQueue(sample)
+        self._questions = describe_questions(sample.questions)
+        self._wording = digest(self._questions)
         self._config = config
         self._progress = progress
         self._options = CalibrationOptions(
@@ -94,8 +98,7 @@ class AnnotationApi:
 
     async def start(self, action: LabelAction) -> Json:
         """The questions, with the first assignment."""
-        questions = describe_questions(self._sample.questions)
-        return {"questions": questions, "file": self._sample.path.name, **await self.turn(action)}
+        return {"questions": self._questions, "file": self._sample.path.name, **await self.turn(action)}
 
     async def turn(self, action: LabelAction) -> Json:
         """Give back the row that the page has, and choose one anew."""
@@ -106,6 +109,8 @@ class AnnotationApi:
     async def label(self, action: LabelAction) -> Json:
         """The first label for a row counts, even if its labeller's lease has lapsed."""
         async with self._queue_lock:
+            if self._has_old_questions(action):
+                return self._view(action) | {"notice": "The questions have changed, so nothing was saved."}
             assignment = self._queue.find(action.turn or "", action.labeller)
             if assignment is None:
                 return self._view(action) | {"notice": "That row is no longer in the sample, so nothing was saved."}
@@ -162,8 +167,14 @@ class AnnotationApi:
             if not self._sample.has_labels:
                 raise UsageError("there are no labels yet")
             if self._calibration is None or self._calibration.task.done():
-                rows, revision = self._sample.done, self._queue.revision
-                self._calibration = CalibrationRun(self._calibrate, self._progress, rows, revision)
+                self._calibration = CalibrationRun(
+                    self._read_labels,
+                    self._config.server or Server(),
+                    await asyncio.to_thread(self._outputs),
+                    self._progress,
+                    self._sample.done,
+                    self._queue.revision,
+                )
             return self._status(action)
 
     async def stop(self, action: LabelAction) -> Json:
@@ -181,16 +192,10 @@ class AnnotationApi:
             return self._calibration.report
         return None
 
-    async def _calibrate(self, progress: Progress) -> Written:
+    async def _read_labels(self, progress: Progress) -> Calibration:
         async with self._queue_lock:
             table = await asyncio.to_thread(open_table, self._sample.path, expect=[DRAWN])
-            calibration = await asyncio.to_thread(
-                Calibration, table, self._sample.questions, self._options, (), progress
-            )
-        if self._config.server:
-            progress.status = Status("Waiting for the model's server")
-        async with open_decider(self._config.server or Server()) as decider:
-            return await calibration.run(decider, self._outputs(), progress)
+            return await asyncio.to_thread(Calibration, table, self._sample.questions, self._options, (), progress)
 
     def _outputs(self) -> Outputs:
         return Outputs.checked(self._config.profile, inputs=[self._sample.path, *self._config.inputs])
@@ -212,10 +217,14 @@ class AnnotationApi:
         else:
             self._forecaster = Forecaster(encoder, self._config.max_error, self._max_miss)
 
+    def _has_old_questions(self, action: LabelAction) -> bool:
+        return action.wording not in (None, self._wording)
+
     def _status(self, action: LabelAction) -> Json:
         queue = self._queue
         others = {fold(lease.labeller.name): lease.labeller.name for lease in queue.leases.of_others(action.labeller)}
         return {
+            "wording": self._wording,
             "done": self._sample.done,
             "revision": queue.revision,
             "has_labels": self._sample.has_labels,
@@ -230,6 +239,8 @@ class AnnotationApi:
         preferred = self._least_sure if action.picking else []
         assignment = queue.next_assignment(preferred, action.labeller)
         view = self._status(action) | {"turn": None}
+        if self._has_old_questions(action):
+            view["questions"] = self._questions
         if assignment is None:
             return view | {"open": len(self._sample.items) - self._sample.done}
 

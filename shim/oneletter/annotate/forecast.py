@@ -50,6 +50,8 @@ class LabelSnapshot:
     total_certifying: int | None
     is_held_back: bool = False
     """Whether a larger test has its labels, but for a row that still waits."""
+    done_beyond: int = 0
+    """How many random rows are labelled or skipped after one that still waits."""
 
     @classmethod
     def of(cls, sample: Sample, name: str) -> Self:
@@ -61,7 +63,8 @@ class LabelSnapshot:
         drawn_to_fit = [item for item in reached if item.mark.purpose == "fit"]
         fitting = [item for item in drawn_to_fit if name in item.labels]
         picked = [item for item in sample.items if item.mark.purpose == "picked" and name in item.labels]
-        without_gaps = LabelProgress.of([item.mark for item in sample.items if item.is_done(name)])
+        done = [item.mark for item in sample.items if item.is_done(name)]
+        last_reached = max((mark.place for mark in marks), default=0)
         return cls(
             question=sample.questions[name],
             fitting=[(item.state, item.labels[name]) for item in fitting],
@@ -70,8 +73,13 @@ class LabelSnapshot:
             picked=[(item.state, item.labels[name]) for item in picked],
             progress=progress,
             total_certifying=sample.total_certifying,
-            is_held_back=(without_gaps.until or 0) > max((mark.place for mark in marks), default=0),
+            is_held_back=(LabelProgress.of(done).until or 0) > last_reached,
+            done_beyond=sum(mark.place > last_reached and mark.purpose != "picked" for mark in done),
         )
+
+    def labels_to(self, test: Round) -> int:
+        """How many more labels fill a test. One row that is out with someone must not stop the count for all."""
+        return max(1, self.progress.labels_to(test) - self.done_beyond)
 
     def coming_tests(self, count: int) -> list[Round]:
         if self.progress.ahead is None:
@@ -176,7 +184,7 @@ class Forecaster:
         forecasts = []
         for test in snapshot.coming_tests(_TESTS_AHEAD):
             later = self._share_automated(snapshot, snapshot.fitting, test, config)
-            forecasts.append(Forecast(now, later, progress.labels_to(test)))
+            forecasts.append(Forecast(now, later, snapshot.labels_to(test)))
             if later and later >= (now or 0) + _MIN_GAIN:
                 return forecasts[-1]
         return forecasts[0] if forecasts else Forecast(now)
@@ -268,7 +276,7 @@ def _describe_labels_to_go(snapshot: LabelSnapshot, target: MissTarget, share: f
     """`share` is that of the target's rows among all."""
     for test in snapshot.coming_tests(_TESTS_AHEAD_FOR_RARE_ROWS):
         if share * test.rows >= rows_needed(target.max_miss, test.risk):
-            return f"At that rate, it takes about {snapshot.progress.labels_to(test):,} more labels."
+            return f"At that rate, it takes about {snapshot.labels_to(test):,} more labels."
     return "At that rate, this table has too few."
 
 

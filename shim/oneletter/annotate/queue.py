@@ -106,12 +106,16 @@ class LabelQueue:
         self.leases.grant(labeller, assignment)
 
     def last_move(self, labeller: Labeller = _ANONYMOUS) -> Move | None:
-        """The latest move under the labeller's name. Those of another page that is in use may be a namesake's."""
+        """The latest move of the labeller's own page, or else the latest under their name.
+
+        The moves of another page that is in use are left out, since they may be a namesake's.
+        """
+        name = fold(labeller.name)
+        under_name = [move for move in reversed(self._history) if fold(move.labeller.name) == name]
         other_tabs = {lease.labeller.tab for lease in self.leases.of_others(labeller)}
-        for move in reversed(self._history):
-            if fold(move.labeller.name) == fold(labeller.name) and move.labeller.tab not in other_tabs:
-                return move
-        return None
+        own = [move for move in under_name if move.labeller.tab == labeller.tab]
+        earlier = [move for move in under_name if move.labeller.tab not in other_tabs]
+        return next(chain(own, earlier), None)
 
     def undo(self, labeller: Labeller = _ANONYMOUS) -> None:
         """Take back the labeller's last move, and give them that assignment again."""
@@ -181,6 +185,9 @@ class LabelQueue:
         if name:
             item.labellers[column] = name
         self._mark_waiting(item)
+        for passed in self.sample.items[: item.mark.place - 1]:  # rows that were out before a restart have no mark yet
+            if not passed.is_done(ids[0]):
+                self._mark_waiting(passed)
         try:
             self.sample.save()
         except BaseException:

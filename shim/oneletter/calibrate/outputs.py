@@ -62,6 +62,11 @@ class Written:
         path = self.saved.path
         if not self.saved.written:
             return f"Wrote {self.report}. {path} is unchanged."
+        if not _certified(self.saved.profile):
+            return (
+                f"Wrote {path} and {self.report}. Nothing is certified yet. This profile gives answers and "
+                "probabilities with no bound on their errors, and its gate is never `act`."
+            )
         command = f"oneletter serve --profile {path}"
         if self.saved.profile.stands_alone:
             command += " --no-model"

@@ -46,6 +46,8 @@ class Calibration:
         reviews: Sequence[Table] = (),
         progress: Progress = SILENT,
     ) -> None:
+        self.is_writing = False
+        """Whether `run` has begun to write. From then on, cancelling it does not keep the files as they were."""
         self._questions = questions
         self._options = options
         self._config = options.config()
@@ -61,6 +63,7 @@ class Calibration:
     async def run(self, decider: Decider, outputs: Outputs, progress: Progress) -> Written:
         """Learn a profile, and write it with its report. A run that is stopped writes neither."""
         result = await self.learn(decider, outputs.reads, progress, outputs.earlier, outputs.profile.parent)
+        self.is_writing = True
         with progress.steps("Writing the profile and the report"):
             return await asyncio.to_thread(outputs.write, result)
 

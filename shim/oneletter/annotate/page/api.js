@@ -19,7 +19,7 @@ export async function ask(action, details = {}) {
   }).catch(() => {
     throw new Disconnected("The command is not answering. Run it again, and it goes on from the last label that was saved.");
   });
-  if (response.status === 401) throw new Disconnected("Open the whole address that the command printed, with the part after #.");
+  if (response.status === 401) throw new Disconnected("Open the whole address that the command printed, with the key after #. Each run has a new key.");
   const data = await response.json().catch(() => ({ error: "The command failed; its terminal says why." }));
   if (!response.ok) throw new Error(data.error);
   return data;

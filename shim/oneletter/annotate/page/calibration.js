@@ -2,8 +2,6 @@ import { ask } from "./api.js";
 import { byId, count, say } from "./dom.js";
 import { line } from "./forecast.js";
 
-const STALLED_S = 15;
-
 let watchedRun = null; // the run whose progress this page has shown
 let shownRun = null; // the finished run whose result is on the page
 
@@ -43,10 +41,10 @@ export function watchButtons(showStatus) {
   }
 }
 
-function showProgress({ id, message, share, stalled_s: stalled }) {
+function showProgress({ id, message, share, delay }) {
   watchedRun = id;
   say(byId("step"), message);
-  say(byId("stalled"), stalled >= STALLED_S ? `No progress for ${stalled} seconds.` : "");
+  say(byId("stalled"), delay);
   if (share === null) byId("progress").removeAttribute("value");
   else byId("progress").value = share;
 }

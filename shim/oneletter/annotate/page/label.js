@@ -18,7 +18,8 @@ let shown = { turn: null };
 let revision = null;
 let moves = 0;
 let activeAt = performance.now();
-let afterReconnecting = null; // while the page is disconnected, what to say once it is back
+let isDisconnected = false;
+let isLabelLost = false; // a label was given while the page was disconnected
 
 /* Moves */
 
@@ -27,7 +28,7 @@ function move(action, details) {
   moves += 1;
   input.during(async () => {
     try {
-      show(await ask(action, details));
+      show(await ask(action, { wording: shown.wording, ...details }));
     } catch (error) {
       showFailure(error, action);
       return false;
@@ -55,7 +56,7 @@ function press(key) {
   return true;
 }
 
-/** Keep this person's row, and learn what the team has done. It never changes a row that they may be reading. */
+/** Keep this person's row, and learn what the team has done. The row that they are reading changes only with the questions. */
 async function poll() {
   const isActive = performance.now() - activeAt < IDLE_MS;
   const movesBefore = moves;
@@ -64,10 +65,10 @@ async function poll() {
       const status = await ask("poll", { turn: isActive ? shown.turn : null });
       if (moves === movesBefore) {
         showStatus(status);
-        if (!shown.turn && isActive) nextRow();
+        if (status.wording !== shown.wording || (!shown.turn && isActive)) nextRow();
       }
     } catch (error) {
-      if (afterReconnecting === null) showFailure(error, "poll");
+      showFailure(error, "poll");
     }
   }
   setTimeout(poll, isCalibrating() ? CALIBRATING_POLL_MS : POLL_MS);
@@ -78,7 +79,6 @@ async function poll() {
 function show(view) {
   const isNewRow = JSON.stringify(view.fields) !== JSON.stringify(shown.fields);
   ({ questions = questions, file = file } = view);
-  if (view.turn && !questions[view.question]) location.reload(); // the command was run again with more questions
   shown = view;
   showStatus(view);
   say(byId("fault"), view.notice);
@@ -97,9 +97,9 @@ function show(view) {
 }
 
 function showStatus(status) {
-  if (afterReconnecting !== null) say(byId("fault"), afterReconnecting);
-  if (afterReconnecting !== null || status.revision !== revision) refreshForecast();
-  afterReconnecting = null;
+  if (isDisconnected) say(byId("fault"), isLabelLost ? "Not saved. The command is back, so give that label again." : "");
+  if (isDisconnected || status.revision !== revision) refreshForecast();
+  isDisconnected = isLabelLost = false;
   revision = status.revision;
   say(byId("saved"), `${count(status.done, "row")} saved in ${file}`);
   byId("saved").className = "server ready";
@@ -111,12 +111,13 @@ function showStatus(status) {
 }
 
 function showFailure(error, action) {
-  say(byId("fault"), action === "label" ? `Not saved. ${error.message}` : error.message);
+  say(byId("fault"), action === "label" || isLabelLost ? `Not saved. ${error.message}` : error.message);
   if (action !== "poll") byId("fault").scrollIntoView({ block: "nearest" });
   if (!(error instanceof Disconnected)) return;
   say(byId("saved"), "Not connected");
   byId("saved").className = "server down";
-  afterReconnecting = action === "label" ? "Not saved. The command is back, so give that label again." : "";
+  isDisconnected = true;
+  isLabelLost ||= action === "label";
 }
 
 function showText(fields) {
@@ -135,7 +136,7 @@ function showMove(title, given) {
 function nameOutcome(question, outcome) {
   if (outcome === null) return "skip";
   if (Array.isArray(outcome)) return outcome.join(", ") || "none of these";
-  return question.options.find((option) => option.outcome === outcome).name;
+  return question.options.find((option) => option.outcome === outcome)?.name ?? outcome;
 }
 
 function describeEnd(open) {
