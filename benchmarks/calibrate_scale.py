@@ -5,6 +5,7 @@
 The rows are banking77's requests, mixed with tweets from the hate speech set. The labels follow from those sets' own.
 The real command runs with `--steps encoder`, in a process of its own, with one BLAS thread. It loads the real encoder,
 but finds the rows' vectors in a cache, which the first run fills. Whatever it still embeds is timed and taken off.
+One choice has an option that no row has, so it is fitted apart from the others. With --blank, every question is.
 """
 
 import argparse

@@ -11,7 +11,7 @@ from rich.console import Console
 
 from oneletter.errors import Speller, Stopped, command_line_spelling, spell
 
-_LOG_EVERY_S = 15
+_LOG_EVERY_S = 10
 _CHECK_EVERY_S = 1
 
 # Markup is off: what we print may hold users' text.

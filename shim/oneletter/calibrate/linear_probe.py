@@ -137,17 +137,14 @@ class ProbeFitter:
     def _solve(self, tasks: list[ProbeTask]) -> list[_Regression]:
         """The tasks have the same inputs."""
         first = tasks[0]
-        vectors, order = self._vectors, first.rows
-        if len(first.names):
-            vectors = np.concatenate([self._vectors[first.rows], first.names])
-            order = np.arange(len(vectors))
-        # A row past the encoder's limit has nothing to teach.
-        usable = np.asarray(vectors.any(axis=1, keepdims=True))[order]
-        mean = PackedMatrix.of(vectors[order].sum(axis=0, keepdims=True) / max(int(usable.sum()), 1))
+        vectors = self._embeddings(first, np.arange(len(first.rows) + len(first.names)))
+        usable = np.asarray(vectors.any(axis=1, keepdims=True))  # a row past the encoder's limit has nothing to teach
+        mean = PackedMatrix.of(vectors.sum(axis=0, keepdims=True) / max(int(usable.sum()), 1))
         random_features = min(_RANDOM_FEATURES_PER_DIMENSION * vectors.shape[1], _MAX_RANDOM_FEATURES)
+        del vectors  # a large table's copy would add to the peak of memory, which comes next
 
         def with_intercept(rows: Ints) -> Vectors:
-            x = features(vectors[order[rows]], mean.array, random_features)
+            x = features(self._embeddings(first, rows), mean.array, random_features)
             return np.asarray(np.concatenate([x, np.ones_like(x[:, :1])], axis=1) * usable[rows])
 
         targets = []
@@ -156,6 +153,14 @@ class ProbeFitter:
             targets.append(np.concatenate([task.targets, described], dtype=np.float32) * usable)
         fits = ridge(with_intercept, targets, len(first.rows), first.groups, _RIDGE_PENALTIES, self._on_step)
         return [_Regression(mean, fit) for fit in fits]
+
+    def _embeddings(self, task: ProbeTask, rows: Ints) -> Vectors:
+        """The descriptions are numbered after the task's own rows."""
+        is_name = rows >= len(task.rows)
+        vectors = np.empty((len(rows), self._vectors.shape[1]), dtype=np.float32)
+        vectors[~is_name] = self._vectors[task.rows[rows[~is_name]]]
+        vectors[is_name] = task.names[rows[is_name] - len(task.rows)]
+        return vectors
 
 
 # The blend
