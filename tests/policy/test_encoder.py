@@ -90,7 +90,7 @@ def test_a_quantised_graph_gives_a_text_the_same_vector_among_any_neighbours(tmp
     check_independence(encoder, texts)
 
     # The graph itself is not independent.
-    monkeypatch.setattr(encoder._network, "takes_batches", True)
+    monkeypatch.setattr(encoder._network, "_runs_singly", False)
     with pytest.raises(AssertionError):
         check_independence(encoder, texts)
 

@@ -53,10 +53,8 @@ class Network(Protocol):
     """What runs an encoder's weights."""
 
     pools: bool
-    takes_batches: bool
-    """False if a window's vector would depend on the others in its batch. Each window then has a run of its own."""
     parallel_runs: int
-    """How many runs at once it takes to keep the CPUs busy."""
+    """How many calls of `run` at once it takes to keep the CPUs busy."""
 
     def run(self, windows: list[list[int]]) -> Vectors:
         """Return a vector for each token, or for each window if the network pools. The windows are of one length."""
@@ -201,7 +199,7 @@ class SentenceEncoder:
         def run(batch: list[int]) -> None:
             vectors[batch] = self._run([windows[index] for index in batch])
 
-        batches = _batches_of_equal_length(windows, _TOKENS_AT_ONCE if self._network.takes_batches else 0)
+        batches = _batches_of_equal_length(windows)
         threads = min(self._network.parallel_runs, len(batches))
         if threads > 1:
             with ThreadPoolExecutor(threads, "encoder") as pool:
@@ -284,14 +282,14 @@ def _pool(tokens: Vectors, mode: Pooling, unpooled: int) -> Vectors:
     return np.asarray(ways[mode](), dtype=np.float32)
 
 
-def _batches_of_equal_length(windows: list[list[int]], most_tokens: int) -> list[list[int]]:
-    """Batch the windows' indices by length, with at least one in a batch. No window is ever padded."""
+def _batches_of_equal_length(windows: list[list[int]]) -> list[list[int]]:
+    """Batch the windows' indices by length. With no padding, no work is wasted and none changes a vector."""
     by_length: dict[int, list[int]] = {}
     for index, window in enumerate(windows):
         by_length.setdefault(len(window), []).append(index)
     batches = []
     for length, indices in by_length.items():
-        size = max(1, most_tokens // length)
+        size = max(1, _TOKENS_AT_ONCE // length)
         batches += [indices[start : start + size] for start in range(0, len(indices), size)]
     return batches
 

@@ -24,12 +24,12 @@ class OnnxNetwork:
         runtime.switch_off_telemetry()  # again, as a program may have changed its environment since it imported us
         import onnxruntime
 
-        self.takes_batches = not quantizes_dynamically(files.network)
+        self._runs_singly = quantizes_dynamically(files.network)
         options = onnxruntime.SessionOptions()
-        if self.takes_batches:
-            self.parallel_runs, options.intra_op_num_threads = 1, _thread_count()
-        else:
+        if self._runs_singly:
             self.parallel_runs, options.intra_op_num_threads = _thread_count(), 1
+        else:
+            self.parallel_runs, options.intra_op_num_threads = 1, _thread_count()
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # the event loop needs a core too
         options.log_severity_level = 4
         # The Hub's cache is made of links, and onnxruntime refuses weights whose link leads out of the graph's folder.
@@ -55,8 +55,12 @@ class OnnxNetwork:
         unknown = [name for name in self._inputs if name not in feed]
         if unknown:
             raise ValueError(f"the graph needs the input {unknown[0]}, and an encoder is given only {', '.join(feed)}")
-        (found,) = self._session.run([self._output], {name: feed[name] for name in self._inputs})
-        return np.asarray(found)
+        size = 1 if self._runs_singly else len(windows)
+        outputs = []
+        for start in range(0, len(windows), size):
+            part = {name: feed[name][start : start + size] for name in self._inputs}
+            outputs += self._session.run([self._output], part)
+        return np.concatenate(outputs)
 
     def project(self, pooled: NDArray[np.float32]) -> NDArray[np.float32]:
         return pooled

@@ -22,7 +22,6 @@ class TorchNetwork:
     """The transformer, and the Dense modules that follow pooling. Code in an encoder's folder is never run."""
 
     pools = False
-    takes_batches = True
     parallel_runs = 1
 
     def __init__(self, files: EncoderFiles) -> None:
