@@ -212,3 +212,14 @@ def test_states_that_a_csv_file_would_change_are_refused():
 def test_bad_arguments_are_refused_before_a_page_opens(run, more, message):
     ended = run(f"label t.csv {FILES} {more}")
     assert ended.code == 2 and message in ended.err
+
+
+@pytest.mark.parametrize(("first", "columns"), [("comment", []), ("comment", ["comment"]), ("", [])])
+def test_json_is_refused_for_a_state_whose_columns_it_would_rename(first, columns):
+    write("t.csv", [(first, "title", "comment"), ("0", "Help", "The parcel is lost.")])
+    with pytest.raises(UsageError, match="repeated or missing"):
+        labelling(out="out.jsonl", columns=columns)
+    shown = label(labelling(columns=columns), 1, lambda _: "cards")
+    assert [item.state for item in labelling(columns=columns).sample.items] == shown
+    label(labelling(out="out.jsonl", columns=["title"]), 1, lambda _: "cards")
+    assert labelling(out="out.jsonl", columns=["title"]).next_assignment() is None

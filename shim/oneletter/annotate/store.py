@@ -82,6 +82,7 @@ class LabelStore:
     def check_can_hold(self, rows: Sequence[SampledRow]) -> None:
         """Refuse rows that would come back from the file as other states, or not at all."""
         if self._kind in _JSON_KINDS:
+            self._check_names_can_be_keys()
             return
         if self._kind == "xlsx":
             for sampled in rows:
@@ -107,6 +108,17 @@ class LabelStore:
                 stack.enter_context(keeping_edits(self.path, Progress()))
             extension.write(self.path, [(item.row, self._added_cells(item, signed)) for item in items])
         self._saved_hash = self._hash_on_disk()
+
+    def _check_names_can_be_keys(self) -> None:
+        """JSON renames a column whose name is repeated or missing, and a state that has one could not be read back."""
+        if self.source.kind in _JSON_KINDS:
+            return
+        wanted = set(map(fold, self._columns))
+        for column, (name, occurrence) in zip(self.source.columns, column_keys(self.source.columns), strict=True):
+            is_in_state = name in wanted or not wanted
+            if is_in_state and (occurrence > 1 or not name):
+                cause = f"{self.path} cannot hold the column {column!r}, whose name is repeated or missing"
+                raise UsageError(cause, "end it in .csv or .xlsx")
 
     def _added_cells(self, item: Item, signed: Sequence[str]) -> list[Cell]:
         labels: list[Cell] = []
