@@ -158,7 +158,7 @@ class _LeaveOneOut:
 
     def errors(self, y: Vectors, projected: Vectors, penalty: float) -> Vectors:
         inverse = 1 / (self._eigenvalues + penalty)
-        residuals = np.asarray(y - self._scores @ (inverse[:, None] * projected))
+        residuals = np.asarray(y - self._scores @ (inverse[:, None] * projected), dtype=np.float32)
         leverage = self._squares @ inverse
         errors: Vectors = residuals / (1 - leverage)[:, None]
         scale = np.sqrt(inverse)
