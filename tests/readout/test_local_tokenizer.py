@@ -1,12 +1,16 @@
 """With a copy of the engine's tokenizer a decision is one call, and every guarantee still holds."""
 
+import asyncio
 import json
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
-from tokenizers import ByteLevelBPETokenizer, Tokenizer
+from tokenizers import AddedToken, ByteLevelBPETokenizer, SentencePieceBPETokenizer, Tokenizer, normalizers
 
 from oneletter.decide.factory import job_settings
 from oneletter.engines import identity
+from oneletter.readout import local_tokenizer
 from oneletter.server import health
 from oneletter.settings import Settings
 from tests.support.asking import data_url, decide, on_reads, picture, post, request
@@ -167,16 +171,88 @@ def test_the_file_is_found_in_the_hubs_cache_or_in_a_given_folder(connect, engin
     assert is_one_call(connect(), engine)
 
 
-def test_the_vocabulary_is_not_compared_again_after_an_outage(connect, engine):
-    shim = connect()
+def test_the_file_itself_may_be_named_and_a_wrong_name_gets_a_warning(connect, engine, file, caplog):
+    assert is_one_call(connect(tokenizer=file), engine)
+    assert not is_one_call(connect(tokenizer=file.parent / "misspelt"), engine)
+    assert [record.levelname for record in caplog.records if "misspelt" in record.message] == ["WARNING"]
+
+
+def fail_once(shim, engine):
     engine.tamper = on_reads(lambda *_: (500, {}))
     assert post(shim, request()).status_code == 502
     engine.tamper = None
+
+
+def test_the_whole_vocabulary_is_not_compared_again_after_an_outage(connect, engine, monkeypatch):
+    def first_entries_were_sent():
+        return any('\n#\n"\n!' in str(body["prompt"]) for _, body, _ in engine.calls if "prompt" in (body or {}))
+
+    monkeypatch.setattr(local_tokenizer, "_ENTRIES_PER_CALL", 100)
+    shim = connect()
+    assert first_entries_were_sent()
+    fail_once(shim, engine)
     engine.calls.clear()
     decide(shim, request())
-    assert not [body for _, body, _ in engine.calls if "camelCase" in str(body)]
+    assert not first_entries_were_sent()
     decide(shim, request())
     assert is_one_call(shim, engine)
+
+
+def test_an_engine_that_restarts_with_another_build_of_its_tokenizer_gets_its_own_tokens(connect, engine):
+    shim = connect()
+    old = decide(shim, request())["x_fingerprint"]
+    fail_once(shim, engine)
+    engine.tokenizer.normalizer = normalizers.NFC()
+    assert decide(shim, request("cafe\u0301"))["x_fingerprint"] == old
+    assert "caf\u00e9" in engine.prompts()[-1]
+
+
+def test_an_outage_during_the_comparison_does_not_rule_the_file_out(engine, start_shim):
+    engine.tamper = lambda _, body, *reply: (503, {}) if "camelCase" in str(body) else reply
+    with running(engine) as url:
+        shim = start_shim(vllm=url)
+        assert post(shim, request()).status_code >= 500
+        engine.tamper = None
+        decide(shim, request())
+        decide(shim, request())
+        assert is_one_call(shim, engine)
+
+
+def swap_two_words(data):
+    vocabulary = data["model"]["vocab"]
+    vocabulary["▁parcel"], vocabulary["▁arrived"] = vocabulary["▁arrived"], vocabulary["▁parcel"]
+
+
+@pytest.mark.parametrize(
+    ("change", "is_match"),
+    [
+        (lambda _: None, True),
+        (swap_two_words, False),
+        (lambda data: data["added_tokens"][-1].update(rstrip=False), False),
+        (lambda data: data["added_tokens"][-1].update(lstrip=True), False),
+        (lambda data: data["pre_tokenizer"].update(prepend_scheme="first"), False),
+    ],
+    ids=["the same", "two words", "rstrip", "lstrip", "legacy"],
+)
+def test_builds_of_a_sentencepiece_vocabulary_are_told_apart(change, is_match):
+    trainer = SentencePieceBPETokenizer()
+    trainer.train_from_iterator(["The parcel arrived"] * 2, initial_alphabet=["\n"], show_progress=False)
+    trainer.add_special_tokens([AddedToken("<|end|>", rstrip=True)])
+    data = json.loads(trainer.to_str())
+    data["decoder"] = {  # as in Llama 2, Mistral and Phi-3
+        "type": "Sequence",
+        "decoders": [
+            {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+            {"type": "Fuse"},
+            {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+        ],
+    }
+    data["normalizer"] = None
+    engine = local_tokenizer.LocalTokenizer(Tokenizer.from_str(json.dumps(data)))
+    change(data)
+    local = local_tokenizer.LocalTokenizer(Tokenizer.from_str(json.dumps(data)))
+    model = SimpleNamespace(tokenize=partial(asyncio.to_thread, engine.tokenize))
+    assert asyncio.run(local.matches(model)) == is_match
 
 
 @pytest.mark.parametrize(

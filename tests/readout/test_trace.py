@@ -6,6 +6,7 @@ import re
 import pytest
 
 from oneletter.readout import trace
+from oneletter.readout.prompt_builder import PromptBuilder
 from tests.support.asking import QUEUE, STATE, answer, decide, nouls, numbered, post, request
 
 
@@ -56,6 +57,24 @@ def test_texts_past_the_limit_are_left_out(shim, monkeypatch):
     answers = decide(shim, request(x_options={"trace": True}, **nouls(20)))["answers"]
     texts = [found["x_trace"][0].get("text", "") for found in answers.values()]
     assert 1000 < sum(map(len, texts)) <= 2000
+
+
+@pytest.mark.parametrize(("path", "answers", "field"), [("/v1/systemone", "answers", "x_trace"), ("/inspect", "questions", "trace")])
+def test_the_cuts_of_a_state_share_the_limit(shim, monkeypatch, path, answers, field):
+    monkeypatch.setattr(trace, "MAX_TRACED_CHARACTERS", 50_000)
+    questions = {f"q{number}": {"type": "noul", "instructions": "Is it? " * 100 * number} for number in (1, 2, 3)}
+    reply = post(shim, request("word " * 9000, x_options={"trace": True, "truncate": True}, **questions), path).json()
+    reads = [found[field][0] for found in reply[answers].values()]
+    assert len(reads) == 3 and sum(len(read.get("text", "")) for read in reads) <= 50_000
+
+
+def test_a_text_that_is_left_out_is_never_made(shim, monkeypatch):
+    made = []
+    text = PromptBuilder.text
+    monkeypatch.setattr(PromptBuilder, "text", lambda *given: made.append(given) or text(*given))
+    monkeypatch.setattr(trace, "MAX_TRACED_CHARACTERS", 10)
+    decide(shim, request(x_options={"trace": True}, **nouls(20)))
+    assert len(made) == 1
 
 
 def test_a_trace_changes_no_answer_and_stays_out_of_the_log(start_shim, tmp_path):

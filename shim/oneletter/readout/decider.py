@@ -56,7 +56,7 @@ class Readout:
             parts = await Truncator(request, self._inspect_untruncated).split(inspection)
             if not parts:
                 raise
-        replies = await all_of([partial(self._decide_untruncated, part.request) for part in parts])
+        replies = await all_of([partial(self._decide_untruncated, part.request, len(parts)) for part in parts])
         return merge_replies(request, parts, replies)
 
     async def inspect(self, request: Request) -> Inspection:
@@ -66,7 +66,8 @@ class Readout:
         parts = await Truncator(request, self._inspect_untruncated).split(inspection)
         if not parts:
             return inspection
-        return merge_inspections(inspection, [await self._inspect_untruncated(part.request) for part in parts])
+        inspected_parts = [await self._inspect_untruncated(part.request, len(parts)) for part in parts]
+        return merge_inspections(inspection, inspected_parts)
 
     async def describe(self, model: str | None = None) -> ModelStatus:
         loaded = await self._current_model()
@@ -98,9 +99,9 @@ class Readout:
             await loading.aclose()
         await self._engine.aclose()
 
-    async def _decide_untruncated(self, request: Request) -> Reply:
+    async def _decide_untruncated(self, request: Request, parts: int = 1) -> Reply:
         started_at = asyncio.get_running_loop().time()
-        options = ReadOptions.resolve(request.x_options, self._settings)
+        options = ReadOptions.resolve(request.x_options, self._settings, parts)
         if options.reasoning and request.has_images:
             raise InvalidRequest.at(("x_options", "reason"), "Reasoning does not take images; set it to false")
         questions = len(request.questions)
@@ -134,12 +135,12 @@ class Readout:
             x_traits=loaded.model.info.traits or None,
         )
 
-    async def _inspect_untruncated(self, request: Request) -> Inspection:
+    async def _inspect_untruncated(self, request: Request, parts: int = 1) -> Inspection:
         """Inspecting runs no model, but it costs the engine's tokenizer and our own CPU, so it takes turns too."""
         with self._inspections.admit(len(request.questions), request.x_options.priority) as ticket:
             async with ticket.slot():
                 loaded = await self._current_model()
-                options = ReadOptions.resolve(request.x_options, self._settings)
+                options = ReadOptions.resolve(request.x_options, self._settings, parts)
                 builder = await self._prompt_builder(loaded, request, options)
                 return _inspection(builder, await builder.plan(request.questions))
 
@@ -199,7 +200,7 @@ def _check_wide_tokens(loaded: LoadedModel, tokens: Tokens) -> None:
 def _inspection(builder: PromptBuilder, plans: list[QuestionPlan]) -> Inspection:
     loaded = builder.loaded
     limit = loaded.model.info.max_prompt_tokens
-    characters_left = _MAX_INSPECTED_CHARACTERS
+    characters_left = _MAX_INSPECTED_CHARACTERS // builder.options.parts
     tracer = Tracer(builder)
     questions = {}
     for plan in plans:

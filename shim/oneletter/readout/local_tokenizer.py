@@ -8,7 +8,9 @@ import asyncio
 import json
 import logging
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
@@ -21,6 +23,7 @@ log = logging.getLogger("oneletter")
 
 _FILE = "tokenizer.json"
 _ENTRIES_PER_CALL = 4000
+_TEXTS_IN_SHORT_CHECK = 3  # the awkward cases, and the last entries of the vocabulary
 
 # Where two builds of one vocabulary can still differ: in normalising text, and in cutting it into words.
 _AWKWARD_TEXT = (
@@ -33,16 +36,18 @@ _AWKWARD_TEXT = (
 
 class LocalTokenizer:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer = without_limits(tokenizer)
+        # Before tokenizers 1.0, only the first of these skips the offsets.
+        self._encode = getattr(self._tokenizer, "encode_batch_fast", self._tokenizer.encode_batch)
 
     def tokenize(self, text: str) -> tuple[list[int], list[str]]:
         """Return token ids and their spellings, as `Model.tokenize` does."""
-        ids = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids  # it skips the offsets
+        ids = self._encode([text], add_special_tokens=False)[0].ids
         return ids, [self._tokenizer.id_to_token(token) or "" for token in ids]
 
-    async def matches(self, model: Model) -> bool:
+    async def matches(self, model: Model, max_texts: int | None = None) -> bool:
         try:
-            for text in self._test_texts():
+            for text in islice(self._test_texts(), max_texts):
                 if self.tokenize(text) != await model.tokenize(text):
                     return False
         except ContextOverflow:  # this engine will not tokenise that much
@@ -53,9 +58,11 @@ class LocalTokenizer:
         yield _AWKWARD_TEXT
         yield f" {_AWKWARD_TEXT}"
         ids = range(self._tokenizer.get_vocab_size() - 1, -1, -1)  # builds differ most in their rare and added tokens
+        line_break, _ = self.tokenize("\n")
         for start in range(0, len(ids), _ENTRIES_PER_CALL):
-            entries = ids[start : start + _ENTRIES_PER_CALL]
-            yield "\n".join(self._tokenizer.decode([token], skip_special_tokens=False) for token in entries)
+            # They are decoded together, since SentencePiece drops the leading space of an entry that stands alone.
+            lines = [token for entry in ids[start : start + _ENTRIES_PER_CALL] for token in (*line_break, entry)]
+            yield self._tokenizer.decode(lines, skip_special_tokens=False)
 
 
 class LocalTokenizerLoader:
@@ -74,8 +81,12 @@ class LocalTokenizerLoader:
             file = _find_file(source)
             key = (fingerprint, file, file.stat().st_mtime_ns)
         except (OSError, UsageError):
-            log.info("the engine tokenises each state: %s has no %s on this machine", source, _FILE)
+            level = logging.INFO if source == model.info.source else logging.WARNING  # a user named this one
+            log.log(level, "the engine tokenises each state: %s has no %s on this machine", source, _FILE)
             return None
+        # The engine may have restarted with another build of its tokenizer, which the fingerprint need not show.
+        if key == self._loaded_for and self._local and not await self._local.matches(model, _TEXTS_IN_SHORT_CHECK):
+            self._loaded_for = None
         if key != self._loaded_for:
             self._local = await _load_matching(file, model)
             self._loaded_for = key
@@ -83,7 +94,9 @@ class LocalTokenizerLoader:
 
 
 def _find_file(source: str) -> Path:
-    """`source` is a folder, or a name on the Hub. Nothing is downloaded."""
+    """`source` is the file, its folder, or a name on the Hub. Nothing is downloaded."""
+    if expanded(source).name == _FILE:
+        return expanded(source)
     if expanded(source).is_dir():
         return expanded(source) / _FILE
     return snapshot(source, "main") / _FILE
@@ -92,13 +105,14 @@ def _find_file(source: str) -> Path:
 async def _load_matching(file: Path, model: Model) -> LocalTokenizer | None:
     try:
         tokenizer = await asyncio.to_thread(_read, file)
+        local = await asyncio.to_thread(LocalTokenizer, tokenizer)
     except Exception as error:  # the library raises no narrower class
         log.warning("the engine tokenises each state: %s cannot be read (%s)", file, error)
         return None
-    local = LocalTokenizer(tokenizer)
     is_match = await local.matches(model)
     if not is_match and getattr(tokenizer.model, "ignore_merges", False):
         tokenizer.model.ignore_merges = False  # transformers drops this switch when it rebuilds a family's tokenizer
+        local = await asyncio.to_thread(LocalTokenizer, tokenizer)
         is_match = await local.matches(model)
     if not is_match:
         log.warning("the engine tokenises each state: its tokens differ from those of %s", file)
@@ -109,10 +123,18 @@ async def _load_matching(file: Path, model: Model) -> LocalTokenizer | None:
 
 def _read(file: Path) -> Tokenizer:
     tokenizer = Tokenizer.from_file(str(file))
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
     config = file.with_name("tokenizer_config.json")
     if config.is_file():  # it may list further tokens, which the engine's tokenizer has too
         entries = json.loads(config.read_bytes()).get("added_tokens_decoder", {})
         tokenizer.add_tokens([AddedToken(**entries[token_id]) for token_id in sorted(entries, key=int)])
     return tokenizer
+
+
+def without_limits(saved: Any) -> Any:
+    """Ready to encode, with nothing cut or padded. From tokenizers 1.0 on, that is an object of another class."""
+    if hasattr(saved, "compile"):
+        saved.truncation = saved.padding = None
+        return saved.compile()
+    saved.no_truncation()
+    saved.no_padding()
+    return saved

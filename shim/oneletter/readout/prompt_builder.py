@@ -54,9 +54,11 @@ class ReadOptions:
     wide: Tokens = ()
     """The tokens that are read beside the letters."""
     trace: bool = False
+    parts: int = 1
+    """How many requests `truncate` has made of the caller's. They share the limits on the prompts that are shown."""
 
     @classmethod
-    def resolve(cls, options: Options, settings: Settings) -> Self:
+    def resolve(cls, options: Options, settings: Settings, parts: int = 1) -> Self:
         def is_on(requested: object, default: bool) -> bool:
             if requested is None:
                 return default and not options.raw
@@ -86,6 +88,7 @@ class ReadOptions:
             wording=WORDINGS[options.wording or settings.wording],
             wide=options.wide or (),
             trace=bool(options.trace),
+            parts=parts,
         )
 
 

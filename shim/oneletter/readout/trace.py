@@ -1,7 +1,9 @@
 """`x_options.trace`: the prompts that a model reads, as text. They are made from the objects that are sent to it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
+from oneletter.prompts.chat_template import Frame
 from oneletter.prompts.format import NONE_OF_THESE
 from oneletter.readout.prompt_builder import PromptBuilder, QuestionPlan, QuestionPrompt
 from oneletter.schemas.reply import MAX_TRACED_CHARACTERS, Step, TracedRead
@@ -12,13 +14,13 @@ class Tracer:
 
     def __init__(self, builder: PromptBuilder) -> None:
         self._builder = builder
-        self._characters_left = MAX_TRACED_CHARACTERS
+        self._characters_left = MAX_TRACED_CHARACTERS // builder.options.parts
 
     def first_reads(self, plan: QuestionPlan) -> list[TracedRead]:
         """The reads that do not depend on what the model answers."""
         if plan.pages:
             return self._pages(plan)
-        return [self._read(plan, plan.prompts[0], self._builder.text(plan.prompts[0]), self._step(plan))]
+        return [self._read(plan, plan.prompts[0], self._builder.text, self._step(plan))]
 
     async def reads(self, plan: QuestionPlan, orders: Sequence[QuestionPrompt]) -> list[TracedRead]:
         """A question's pages, if it has any, and then the option orders that were read."""
@@ -31,20 +33,20 @@ class Tracer:
                 parts.append("final")
             if len(orders) > 1:
                 parts.append(f"order {number} of {len(orders)}")
-            reads.append(self._read(plan, prompt, self._builder.text(prompt), self._step(plan), ", ".join(parts)))
+            reads.append(self._read(plan, prompt, self._builder.text, self._step(plan), ", ".join(parts)))
         return reads
 
     def reasoning(self, plan: QuestionPlan, prompt: QuestionPrompt, thought: str) -> TracedRead:
         """The read that follows the model's reasoning. The text up to `thought` is what it reasoned on."""
         template = self._builder.loaded.reasoning_templates[self._builder.options.wording.reasoning_effort]
-        text = self._builder.text(prompt, template.frame) + thought + template.close_text
-        return self._read(plan, prompt, text, "reason", "with its reasoning")
+        frame = Frame(template.frame.head, template.frame.tail + thought + template.close_text)
+        return self._read(plan, prompt, partial(self._builder.text, frame=frame), "reason", "with its reasoning")
 
     def _pages(self, plan: QuestionPlan) -> list[TracedRead]:
         reads = []
         for number, page in enumerate(plan.pages, 1):
             part = f"page {number} of {len(plan.pages)}"
-            reads.append(self._read(plan, page, plan.page_builder.text(page), self._step(plan), part))
+            reads.append(self._read(plan, page, plan.page_builder.text, self._step(plan), part))
         return reads
 
     def _step(self, plan: QuestionPlan) -> Step:
@@ -54,9 +56,19 @@ class Tracer:
             return "options-first"
         return "read"
 
-    def _read(self, plan: QuestionPlan, prompt: QuestionPrompt, text: str, step: Step, part: str = "") -> TracedRead:
+    def _read(
+        self,
+        plan: QuestionPlan,
+        prompt: QuestionPrompt,
+        as_text: Callable[[QuestionPrompt], str],
+        step: Step,
+        part: str = "",
+    ) -> TracedRead:
         loaded = self._builder.loaded
         read = TracedRead(reader=loaded.model.info.name, step=step, part=part or None)
+        if self._characters_left <= 0:  # even making the text would copy the state
+            return read
+        text = as_text(prompt)
         self._characters_left -= len(text)
         if self._characters_left < 0:
             return read
