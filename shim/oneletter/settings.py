@@ -88,6 +88,14 @@ class Settings(BaseSettings):
     reason_concurrency: int = Field(default=4, ge=1, description="The most questions reasoning at once.")
     none_of_these: bool = Field(default=False, description="Add the extra option, unless the request says otherwise.")
 
+    @field_validator("model", "encoder", "tokenizer", mode="before")
+    @classmethod
+    def _as_name(cls, given: object) -> object:
+        """These are a name or a folder, and a Python caller may give the folder as a Path."""
+        if isinstance(given, os.PathLike):
+            return os.fspath(given)
+        return given
+
     @field_validator("profile", mode="before")
     @classmethod
     def _as_paths(cls, given: object) -> object:

@@ -23,6 +23,11 @@ VERSIONS = {
 }
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 TEAMS = list(QUEUE["criteria"])
+TOKENIZE = """
+from pathlib import Path
+from oneletter.readout.local_tokenizer import LocalTokenizer, _read
+print(LocalTokenizer(_read(Path("tokenizer.json"))).tokenize("two one"))
+"""
 
 
 def run(*command, status=0):
@@ -158,6 +163,7 @@ def deploy(oneletter, world, vllm):
     Path("b.txt").write_text("two\n")
     oneletter("vocab a.txt --held-out b.txt --tokenizer tokenizer.json --size 1 --out ids.txt")
     assert Path("ids.txt").read_text() == "257\n"
+    assert run(oneletter.python, "-c", TOKENIZE).stdout == "([257, 256], ['two', 'one'])\n"
 
 
 @pytest.mark.install

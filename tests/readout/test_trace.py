@@ -59,7 +59,9 @@ def test_texts_past_the_limit_are_left_out(shim, monkeypatch):
     assert 1000 < sum(map(len, texts)) <= 2000
 
 
-@pytest.mark.parametrize(("path", "answers", "field"), [("/v1/systemone", "answers", "x_trace"), ("/inspect", "questions", "trace")])
+@pytest.mark.parametrize(
+    ("path", "answers", "field"), [("/v1/systemone", "answers", "x_trace"), ("/inspect", "questions", "trace")]
+)
 def test_the_cuts_of_a_state_share_the_limit(shim, monkeypatch, path, answers, field):
     monkeypatch.setattr(trace, "MAX_TRACED_CHARACTERS", 50_000)
     questions = {f"q{number}": {"type": "noul", "instructions": "Is it? " * 100 * number} for number in (1, 2, 3)}

@@ -14,6 +14,7 @@ from oneletter.engines.checkpoints import snapshot
 from oneletter.errors import Message, UsageError
 from oneletter.files import check_outputs, encoding_of, read_document, replacing
 from oneletter.progress import SILENT, Progress
+from oneletter.readout.local_tokenizer import without_limits
 from oneletter.tables.cells import as_text
 from oneletter.tables.encoding import find_encoding, lines
 from oneletter.tables.read import open_table
@@ -141,7 +142,7 @@ def load_tokens(name: str, revision: str | None = None) -> Tokens:
     path = _find_tokenizer(name, revision)
     try:
         saved = Tokenizer.from_file(str(path))
-        tokenizer = _without_limits(saved)
+        tokenizer = without_limits(saved)
     except Exception as error:  # before 1.0, the library raises nothing narrower
         raise UsageError(f"{path} is not a tokenizer.json: {str(error).splitlines()[0]}") from None
     vocabulary: dict[str, int] = tokenizer.get_vocab()
@@ -154,16 +155,6 @@ def load_tokens(name: str, revision: str | None = None) -> Tokens:
         added = tokenizer.added_tokens
     required |= {*added, *_added_in_config(path.with_name("tokenizer_config.json"))}
     return Tokens(path, tokenizer, frozenset(vocabulary.values()) | required, frozenset(required))
-
-
-def _without_limits(saved: Any) -> Any:
-    """Ready to encode, with nothing cut or padded. From tokenizers 1.0 on, that is an object of another class."""
-    if hasattr(saved, "compile"):
-        saved.truncation = saved.padding = None
-        return saved.compile()
-    saved.no_truncation()
-    saved.no_padding()
-    return saved
 
 
 def _find_tokenizer(name: str, revision: str | None) -> Path:
