@@ -69,6 +69,10 @@ def test_a_pasted_list_becomes_rows_and_its_winner_comes_first(page, shim_url):
         ("choice", "Name of option 1", 'a\t"x\r\n""y"""\r\nb: c\t\r\n', {"a": 'x\n"y"', "b: c": None}),
         ("choice", "Meaning of option 1", 'Name\tMeaning\na\t5" nail\nb\ttwo', {"a": '5" nail', "b": "two"}),
         ("choice", "Name of option 1", "\ta\tone\n\tb\ttwo\tmore", {"a": "one", "b": "two; more"}),
+        ("choice", "Name of option 1", "•\ta: one\r\n\uf0b7\tb\r\n", {"a": "one", "b": None}),
+        ("choice", "Name of option 1", "1.\ta\tone\n2.\tb\ttwo", {"a": "one", "b": "two"}),
+        ("choice", "Name of option 1", '"a\nb"\tone\nc\ttwo', {"a b": "one", "c": "two"}),
+        ("score", "Meaning of level 0", "1.\tcalm\n2.\tcross", ["1. calm", "2. cross"]),
         ("score", "Meaning of level 0", "1\tcalm\n2\tcross", ["1: calm", "2: cross"]),
     ],
 )
@@ -221,6 +225,19 @@ def test_a_card_has_its_wording_and_a_score_names_a_level(page, shim_url):
 
 
 @pytest.mark.parametrize(
+    ("levels", "names"),
+    [(["1 star", "2 stars"], ["1 star", "2 stars"]), (["calm", "", "livid"], ["0 · calm", "level 1", "2 · livid"])],
+)
+def test_a_level_is_never_shown_under_another_number(page, shim_url, tmp_path, levels, names):
+    (tmp_path / "q.json").write_text(json.dumps({"mine": {"type": "score", "criteria": levels}}))
+    page.goto(shim_url)
+    page.locator("#file").set_input_files(tmp_path / "q.json")
+    expect(field(page, "Name")).to_have_count(1)
+    decide(page)
+    expect(page.locator(".outcome")).to_have_text(names)
+
+
+@pytest.mark.parametrize(
     ("answer", "verdict", "marked"),
     [
         ({"probabilities": {"a": 0.45, "b": 0.45, "c": 0.1}}, "A tie: a = b", ["45.0%"] * 2),
@@ -245,6 +262,13 @@ def test_the_status_follows_an_engine_that_stops_while_the_page_is_idle(page, fa
             expect(page.locator("#code")).to_contain_text("charged twice")
             expect(page.locator("#server")).to_contain_text("fake-model")
         expect(page.locator("#server")).to_have_text("Not ready")
+
+
+def test_answers_are_marked_once_the_engine_serves_another_model(page, shim_url, fake):
+    page.goto(shim_url)
+    decide(page)
+    fake.model = "another-model"
+    expect(page.locator("#results-title")).to_have_text("Answers, before the model changed")
 
 
 def test_the_status_is_not_ready_while_the_server_hangs(page, shim_url):

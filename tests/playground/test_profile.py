@@ -185,6 +185,46 @@ def test_an_open_page_takes_up_a_profile_that_comes_later(page, serve, profile_o
     expect(button(page, "Calibrated questions")).to_have_count(1)
 
 
+def test_each_back_end_has_its_own_profile(page, fake_url, tmp_path):
+    names = ("one", "two")
+    backends = {name: {"kind": "readout", "url": fake_url} for name in (*names, "bare")}
+    (tmp_path / "b.json").write_text(json.dumps({"version": 2, "models": backends}))
+    with running_shim(backends=tmp_path / "b.json") as url, client(url) as shim:
+        fingerprint = shim.get("/health").json()["fingerprint"]
+    for name in names:
+        policy = make_policy(f"of_{name}", Noul(instructions=f"Is it {name}?"))
+        save_profile(Profile(model=name, fingerprint=fingerprint, questions=[policy]), tmp_path / f"{name}.json")
+
+    with running_shim(backends=tmp_path / "b.json", profile=[tmp_path / f"{name}.json" for name in names]) as url:
+        open_calibrated(page, url, "a text")
+        assert decide(page).json()["answers"]["of_one"]["x_certified"]
+        page.get_by_text("Gates and effort").click()
+        page.locator("#model").select_option("two")
+        expect(button(page, "Earlier questions")).to_have_attribute("aria-pressed", "true")
+        expect(page.locator("#results-title")).to_have_text("Answers, before the model changed")
+        expect(page.locator(".standing")).to_be_hidden()
+        button(page, "Calibrated questions").click()
+        field(page, "State").fill("a text")
+        reply = decide(page).json()
+        assert reply["model"] == "two" and reply["answers"]["of_two"]["x_certified"]
+
+        page.locator("#model").select_option("bare")
+        expect(page.locator("#whose-gates")).to_have_text("your own gates")
+        expect(button(page, "Calibrated questions")).to_have_count(0)
+        page.locator("#model").select_option(label="one")
+        button(page, "Calibrated questions").click()
+        expect(field(page, "Name")).to_have_value("of_one")
+        expect(page.locator("#results-title")).to_have_text("Answers")
+
+
+def test_a_read_that_was_not_used_is_not_denied(page, shim_url):
+    """Where reasoning runs out of time, the encoder's answer stands."""
+    page.goto(shim_url)
+    answer = {"x_steps": ["encoder"], "x_trace": [{"reader": "e", "step": "encoder"}, {"reader": "m", "step": "read"}]}
+    explain = 'async (answer) => (await import("./playground/notes.js")).whoAnswered(answer, "m")'
+    assert "The model, m, read it too" in page.evaluate(explain, answer)
+
+
 def test_the_page_has_words_for_every_reason(page, shim, shim_url):
     schema = shim.get("/openapi.json").json()["components"]["schemas"]["NoulAnswer"]
     reasons = schema["properties"]["x_gate_reason"]["anyOf"][0]["enum"]

@@ -185,7 +185,7 @@ def fail_once(shim, engine):
 
 def test_the_whole_vocabulary_is_not_compared_again_after_an_outage(connect, engine, monkeypatch):
     def first_entries_were_sent():
-        return any('\n#\n"\n!' in str(body["prompt"]) for _, body, _ in engine.calls if "prompt" in (body or {}))
+        return any("\nb\na\n" in str(body.get("prompt")) for path, body, _ in engine.calls if path == "/tokenize")
 
     monkeypatch.setattr(local_tokenizer, "_ENTRIES_PER_CALL", 100)
     shim = connect()

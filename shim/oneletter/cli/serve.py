@@ -69,6 +69,10 @@ def ask(
         request = parse_request(body)
     except InvalidRequest as error:
         raise UsageError(error.message) from None
+    try:
+        request.to_json()
+    except ValueError:  # Python keeps an argument's undecodable bytes as halves of surrogate pairs
+        raise UsageError("the question is not text", "give it in UTF-8") from None
 
     reply = asyncio.run(_decide(request, settings, endpoint, key))
     if as_json:

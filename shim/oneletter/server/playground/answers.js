@@ -1,13 +1,14 @@
 // A reply, drawn as bars.
 
 import { byId, count, el } from "./dom.js";
-import { isBlank, optionNames } from "./draft.js";
+import { filled, levelWords, optionNames } from "./draft.js";
 import { keycap } from "./editor.js";
 import { percent, promises, remarks, whoAnswered, whyGate } from "./notes.js";
 
 const TIED_WITHIN = 0.001; // what the percentages cannot tell apart
 const LONG_LIST = 10;
 const TOP_FEW = 5;
+const LEADING_NUMBER = /^\s*[([+-]?\d/;
 
 /** In the order in which they were asked. */
 function outcomes(question, answer) {
@@ -15,8 +16,17 @@ function outcomes(question, answer) {
     return [{ key: "yes", name: "Yes", p: answer.noul }, { key: "no", name: "No", p: 1 - answer.noul }];
   }
   if (answer.type === "choice") return optionNames(question).map((key) => ({ key, name: key, p: answer.probabilities[key] }));
-  const levels = question.rows.score.filter((row) => !isBlank(row));
-  return Object.entries(answer.probabilities).map(([key, p]) => ({ key, name: `${key} · ${levels[key]?.text ?? ""}`, p }));
+  const names = levelNames(levelWords(question));
+  return Object.entries(answer.probabilities).map(([key, p]) => ({ key, name: names[key], p }));
+}
+
+/** A level's place is shown too, unless the scale has numbers of its own: “2 · 3 stars” would mislead. */
+function levelNames(levels) {
+  const hasOwnNumbers = levels.some((words) => LEADING_NUMBER.test(words));
+  return levels.map((words, place) => {
+    if (!filled(words)) return `level ${place}`;
+    return hasOwnNumbers ? words : `${place} · ${words}`;
+  });
 }
 
 /** Each outcome's letter. There are none if the encoder answered, or if pages or orders each had their own. */
@@ -64,7 +74,7 @@ function card(question, { reply, ownGates }) {
   const all = withNone(own, answer.x_none);
   const ranked = all.toSorted((a, b) => b.p - a.p);
   const winners = ranked.filter(({ p }) => ranked[0].p - p < TIED_WITHIN);
-  const average = answer.type === "score" && `The score is an average of the levels: ${answer.score.toFixed(2)}, from 0 to ${own.length - 1}.`;
+  const average = answer.type === "score" && `The score is an average of the levels: ${answer.score.toFixed(2)}, counted from 0 to ${own.length - 1}.`;
   return el(
     "article",
     { className: "answer", ariaLabel: question.id.trim() },

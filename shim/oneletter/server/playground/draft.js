@@ -49,6 +49,12 @@ export function optionNames(question) {
   return question.rows.choice.map((row) => row.name.trim()).filter(Boolean);
 }
 
+/** The words of a score's levels, at the places that the request gives them. */
+export function levelWords(question) {
+  const { rows } = isAsLoaded(question) ? question.loaded.fields : question;
+  return rows.score.map((row) => row.text);
+}
+
 function checkNames(owners, key, what) {
   const seen = new Set();
   for (const owner of owners) {

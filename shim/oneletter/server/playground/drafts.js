@@ -31,14 +31,15 @@ export class Drafts {
   }
 
   /**
-   * List what this server can answer. With no model, that is only its profile's questions. An edited draft stays.
-   * New questions open by themselves, unless the current draft is edited or `inUse`.
+   * List what this server can answer. With no model, that is only its profile's questions. An edited draft stays,
+   * though not as “calibrated”. New questions open by themselves, unless the current draft is edited or `inUse`.
    */
   suitServer(profile, { hasModel, inUse }) {
     const offered = new Map(profile.drafts.map((draft) => [JSON.stringify(draft), draft]));
-    for (const [draft, { kind, untouched }] of this.#listed) {
+    for (const [draft, { button, kind, untouched }] of this.#listed) {
       const wasOffered = kind === "profile" && offered.delete(untouched);
       const isOutdated = (kind === "profile" && !wasOffered) || (kind === "example" && !hasModel);
+      if (kind === "profile") button.textContent = wasOffered ? draft.title : "Earlier questions";
       if (isOutdated && !this.#isEdited(draft)) this.#remove(draft);
     }
     if (hasModel) this.#listExamples();

@@ -26,7 +26,9 @@ function body(moreOptions = {}) {
 
 /** What has happened since a result came, if it no longer holds. */
 function whyStale(result) {
-  if (connection.card && result.reply.x_profile !== connection.card.settings.profile) return "the profile changed";
+  const { card } = connection;
+  if (card && result.reply.model !== card.model) return "the model changed";
+  if (card && result.reply.x_profile !== card.settings.profile) return "the profile changed";
   try {
     if (result.body === body()) return null;
   } catch (error) {

@@ -45,7 +45,11 @@ export function whyGate({ x_gate: gate, x_gate_reason: reason, x_gate_threshold:
 }
 
 export function whoAnswered({ x_steps: steps = [], x_trace: trace }, model) {
-  if (steps.at(-1) === "encoder") return `Answered by the encoder, ${trace[0].reader}. No language model read the text.`;
+  if (steps.at(-1) === "encoder") {
+    const modelRead = trace.some(({ step }) => step !== "encoder");
+    const others = modelRead ? `The model, ${model}, read it too, and its answer was not used.` : "No language model read the text.";
+    return `Answered by the encoder, ${trace[0].reader}. ${others}`;
+  }
   if (steps.includes("encoder")) return `Answered by the model, ${model}, after the encoder passed it on.`;
   return `Answered by the model, ${model}.`;
 }

@@ -5,8 +5,17 @@ import { filled, newRow } from "./draft.js";
 // A spreadsheet puts quotes around a cell that has a line break, a tab or a quote. The last group is what ends the cell.
 const CELL = /(?:"([^"]*(?:""[^"]*)*)"|([^\t\n]*))(\t|\n|$)/g;
 const MARKS = { choice: /^([-*•]|\d+[.)])\s+/, score: /^[-*•]\s+/ }; // a level's number is part of its meaning
+const MARK_AND_TAB = /^[ \t]*([-*•·◦▪\uf0a7\uf0b7]|\d+[.)])\t/; // as a word processor copies a list
 const NAME_AND_MEANING = /^(.+?):(?:\s+(.*))?$/s;
 const HEADER = [/^(name|option|label|category|class|level|score)s?$/i, /^(meaning|description|definition)s?$/i];
+
+/** The tab after a list's bullet or number does not start a column. */
+function withoutTabbedMarks(text, type) {
+  const lines = text.split("\n");
+  if (!lines.filter(filled).every((line) => MARK_AND_TAB.test(line))) return text;
+  const numberOnly = (_, mark) => (type === "score" && /\d/.test(mark) ? `${mark} ` : "");
+  return lines.map((line) => line.replace(MARK_AND_TAB, numberOnly)).join("\n");
+}
 
 /** The lines that are not blank, each as its cells. */
 function cellsOf(text) {
@@ -27,7 +36,7 @@ function tableRows(lines, type) {
   if (table.length > 1 && HEADER.every((heading, column) => heading.test(table[0][column]))) table.shift();
   return table.map(([first, ...others]) => {
     const rest = others.filter(filled).join("; ");
-    if (type === "choice") return newRow(first, rest);
+    if (type === "choice") return newRow(first.replaceAll("\n", " "), rest); // a name's field cannot show a line break
     return newRow("", [first, rest].filter(filled).join(": "));
   });
 }
@@ -43,7 +52,7 @@ function listRows(lines, type) {
 }
 
 export function parsePaste(text, type) {
-  const lines = cellsOf(text);
+  const lines = cellsOf(withoutTabbedMarks(text, type));
   const isTable = hasColumns(lines);
   return { isTable, rows: isTable ? tableRows(lines, type) : listRows(lines, type) };
 }
