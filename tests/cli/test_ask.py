@@ -38,6 +38,7 @@ def test_a_failure_is_one_line(run, shim, fake_url):
     for arguments, says in [
         (["ask", STATE, "Is it?", "--endpoint", f"http://127.0.0.1:{free_port()}"], "cannot connect"),
         (["ask", STATE, "--vllm", fake_url], "give a question"),
+        (["ask", STATE, "Is it \udcff?", "--vllm", fake_url], "the question is not text"),
         (["ask", STATE, "--questions", "absent.yaml", "--vllm", fake_url], "absent.yaml"),
         (["serve", "--vllm", fake_url, "--port", str(shim.base_url.port)], "choose another --port"),
         (["serve", "--vllm", fake_url, "--port", "many"], "--port (SHIM_PORT)"),

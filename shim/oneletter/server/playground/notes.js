@@ -68,7 +68,7 @@ export function promises(answer, ownGates) {
   if (agreement) {
     sentences.push(`At least ${percent(agreement.min_agreement)} of the encoder's answers are the model's, with ${percent(agreement.confidence)} confidence.`);
   }
-  if (answer.x_uncertified) sentences.push(`The certificate does not apply: ${answer.x_uncertified}.`);
+  if (answer.x_uncertified) sentences.push(`No certificate applies: ${answer.x_uncertified}.`);
   if (ownGates) sentences.push("Your own gates are never certified.");
   return sentences;
 }
