@@ -54,7 +54,7 @@ SECTIONS = {
     ),
     "priority": Section("priority --vllm {vllm.url}", "--samples 1"),
     "replicas": Section("replicas {vllm.url} {second_vllm.url} --kill {second_vllm.pid}", "--states 1 --requests 8"),
-    "embedded": Section("embedded", "--turns 1 --model HuggingFaceTB/SmolLM2-135M-Instruct"),
+    "embedded": Section("embedded --model HuggingFaceTB/SmolLM2-135M-Instruct --turns 5", "--turns 1"),
     "soak": Section("soak --requests 20000", "--requests 2000"),
     "stress": Section("stress"),
     "batch": Section("batch --rows 100000 --paced-rows 5000", "--rows 1000 --paced-rows 200"),
