@@ -321,7 +321,7 @@ def test_a_profiles_gate_is_shown_with_its_bound(page, shim, fake_url, tmp_path)
         expect(page.get_by_role("article", name="team")).to_contain_text("No gate")
         field(page, "Question").nth(1).fill("Is it pressing?")
         decide(page)
-        expect(page.get_by_role("article", name="urgent")).to_contain_text("The certificate does not apply")
+        expect(page.get_by_role("article", name="urgent")).to_contain_text("No certificate applies")
 
 
 async def blank_site(scope, receive, send):
