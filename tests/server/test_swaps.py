@@ -81,8 +81,26 @@ def test_a_replica_that_no_look_reaches_is_known_by_its_stamp(start_shim, root, 
     with running(Proxy(lambda _, headers: reading if b"x-session-id" in headers else looked_at)) as url:
         shim = start_shim(vllm=url)
         assert [post(shim, request()).status_code for _ in range(3)] == [status] * 3
+        reading.calls.clear()
+        post(shim, request())
     if status == 200:
-        assert [path for path, *_ in reading.calls].count("/v1/models") == 1
+        assert "/v1/models" not in [path for path, *_ in reading.calls]
+
+
+def test_a_router_that_ignores_affinity_cannot_pass_off_another_model(start_shim):
+    """One call says which model a replica has, and another gives its stamp. They may reach different replicas."""
+    ours, other = twins(root="other")
+    ours.system_fingerprint, other.system_fingerprint = "vllm-0.35.0-aaaaaaaa", "vllm-0.35.0-bbbbbbbb"
+    listings = itertools.cycle([ours, ours, other])
+
+    def pick(path, headers):
+        if b"x-session-id" not in headers:
+            return ours
+        return next(listings) if path == "/v1/models" else other
+
+    with running(Proxy(pick)) as url:
+        shim = start_shim(vllm=url)
+        assert [post(shim, request()).status_code for _ in range(3)] == [503] * 3
 
 
 def test_another_context_costs_no_second_read(shim, fake):

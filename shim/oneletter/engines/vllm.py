@@ -51,6 +51,7 @@ _ID_LIMITS = (MAX_IDS, 128)  # how many `logprob_token_ids` vLLM 0.35 takes, and
 _TEMPORARY_STATUSES = (429, 502, 503, 504)
 _IMAGE_BYTES_IN_FLIGHT = 16 << 20  # each call holds a few copies of its images
 _REPLICA_ATTEMPTS = 8  # to reach one replica again behind a router that ignores affinity
+_REPLICA_LISTINGS = 16  # such a router may also send the check to one replica, and the read to another
 _MAX_KNOWN_REPLICAS = 1000
 # Older vLLMs take a recurrent model's prompt of 1 token, or of 1 and a draft, for a decode step, and can give NaN.
 _PROBE_PROMPT = [1] * 24
@@ -343,7 +344,7 @@ class ServedModel:
 
         The usual identity check reaches one replica, and a read may have gone to another. Replicas of one model can
         have different fingerprints, so a new one is no proof of a change. Its replica is checked once, with the
-        read's own routing headers.
+        read's own routing headers. A router may ignore those, so the list of models is fetched several times.
         """
         is_known = system_fingerprint in self._known_replicas
         if not is_known or not hashes_config(system_fingerprint) or self.listed.parent:  # adapters are not hashed
@@ -364,11 +365,12 @@ class ServedModel:
         raise Unconfirmed("a replica that serves another model answered")
 
     async def _replica_has_same_model(self, headers: Headers) -> bool:
-        response = await self._http.get("/v1/models", headers=headers, timeout_s=self._timeout_s)
-        for listed in parse(ModelList, response).data:
-            if listed.id == self.listed.id:
-                return await self.is_same_model(listed, headers)
-        return False
+        for _ in range(_REPLICA_LISTINGS):
+            response = await self._http.get("/v1/models", headers=headers, timeout_s=self._timeout_s)
+            served = [(listed.id, listed.root) for listed in parse(ModelList, response).data]
+            if (self.listed.id, self.listed.root) not in served:
+                return False
+        return await self.is_same_model(self.listed, headers)
 
     async def _fetch_system_fingerprint(self, headers: Headers) -> str | None:
         body = {"model": self.listed.id, "prompt": _PROBE_PROMPT, "max_tokens": 1}
