@@ -18,7 +18,8 @@ shim:
 args:
   quantization: fp8_per_tensor  # vLLM rounds Google's BF16 weights as it loads them
   language-model-only: true
-  hf-overrides: {head_dtype: float32}  # logits are soft-capped at 30, and from 16 up BF16 has steps of 0.125
+  hf-overrides:
+    text_config: {head_dtype: float32}  # logits are soft-capped at 30, and from 16 up BF16 has steps of 0.125
   chat-template-content-format: string  # given a list of parts, early templates print the system turn as Python does
   gpu-memory-utilization: 0.9
   max-model-len: 90112
