@@ -41,3 +41,16 @@ def test_each_set_of_targets_gets_its_own_penalty_and_no_call_asks_for_every_row
     of_signal, of_noise = ridge(features, [signal, noise], 200, None, [0.1, 1000])
     assert pytest.approx(solve(x, signal, 0.1), abs=1e-3) == of_signal.weights.T
     assert pytest.approx(solve(x, noise, 1000), abs=1e-4) == of_noise.weights.T
+
+
+@pytest.mark.parametrize(("rows", "width"), [(10, 769), (200, 769), (200, 40)])
+def test_float32_is_precise_enough_for_many_copies_of_a_row(rows, width):
+    draw = np.random.default_rng(0)
+    groups = np.append(np.arange(rows), np.full(100, rows))
+    x = (draw.normal(size=(rows + 1, width)) / np.sqrt(width))[groups]
+    x[:, -1] = 1
+    y = np.eye(2)[draw.integers(2, size=rows + 1)][groups]
+    (fit,) = ridge(lambda block: x[block].astype(np.float32), [y], len(x), groups, [0.15])
+    for group in (0, rows):
+        kept = groups != group
+        assert fit.left_out[~kept] == pytest.approx(x[~kept] @ solve(x[kept], y[kept], 0.15), abs=0.005)

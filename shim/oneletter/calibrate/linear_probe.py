@@ -149,8 +149,8 @@ class ProbeFitter:
 
         targets = []
         for task in tasks:
-            described = np.eye(task.targets.shape[1])[task.named]
-            targets.append(np.concatenate([task.targets, described], dtype=np.float32) * usable)
+            described = np.eye(task.targets.shape[1], dtype=np.bool_)[task.named]
+            targets.append(np.concatenate([task.targets, described]) * usable)
         fits = ridge(with_intercept, targets, len(first.rows), first.groups, _RIDGE_PENALTIES, self._on_step)
         return [_Regression(mean, fit) for fit in fits]
 

@@ -11,6 +11,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.linalg import eigh
 from scipy.linalg.blas import ssyrk
 
@@ -23,8 +24,8 @@ Features = Callable[[Ints], Vectors]
 OnStep = Callable[[str], None]
 """Is told of each step as it begins. It may raise, which ends the work."""
 
-_BLOCK_ROWS = 1024
-_BLOCKS_FOR_PENALTY = 5
+_BLOCK_ROWS = 512
+_BLOCKS_FOR_PENALTY = 10
 
 
 class RidgeFit(NamedTuple):
@@ -40,7 +41,7 @@ def ignore_step(_: str) -> None:
 
 def ridge(
     features: Features,
-    targets: Sequence[Vectors],
+    targets: Sequence[NDArray[np.floating | np.bool_]],
     rows: int,
     groups: Ints | None,
     penalties: Sequence[float],
