@@ -2,19 +2,30 @@
 
 import asyncio
 import csv
+import gc
+import random
 import threading
+import weakref
 
+import numpy as np
 import pytest
 
-from oneletter.calibrate import fitting, ridge
+from oneletter.calibrate import fitting, groups, ridge
+from oneletter.calibrate.cascade_search import CalibrationConfig
+from oneletter.calibrate.certification import choose_holdout, expect_fits, fit_and_certify
+from oneletter.calibrate.dataset import read_datasets
+from oneletter.calibrate.embeddings import TableEmbeddings
 from oneletter.calibrate.options import CalibrationOptions
 from oneletter.calibrate.outputs import Outputs
+from oneletter.calibrate.predictions import CalibrationData
 from oneletter.calibrate.workflow import Calibration
 from oneletter.errors import Stopped
+from oneletter.policy.encoder import load_encoder
 from oneletter.policy.familiarity import TextCheck
 from oneletter.policy.profile import load_profile
 from oneletter.progress import Progress
 from oneletter.schemas.request import Noul
+from oneletter.tables.frames import InMemoryTable
 from oneletter.tables.read import open_table
 from tests.calibrate.clerk import TEAM, truth
 from tests.calibrate.test_encoder import office, text  # noqa: F401
@@ -25,8 +36,9 @@ from tests.support.tiny_encoder import TOPICS
 NOULS = {topic: Noul(instructions=f"Is it about {topic}?") for topic in TOPICS}
 
 
-def fill(office, questions, rows=400):
+def fill(office, questions, rows=400, blank=0):
     """Every tenth text comes twice, so each question has its own order of those rows."""
+    draw = random.Random(0)
     office.ask(questions)
     with office.table.open("w", newline="") as file:
         table = csv.writer(file)
@@ -34,6 +46,7 @@ def fill(office, questions, rows=400):
         for number in range(rows):
             team = truth(number, TEAM)
             labels = [team, *("yes" if team == topic else "no" for topic in TOPICS)]
+            labels = ["" if draw.random() < blank else label for label in labels]
             table.writerow([text(number, clear=0.9), *labels])
             if number % 10 == 0:
                 table.writerow([text(number, clear=0.9).upper(), *labels])
@@ -62,8 +75,65 @@ def test_more_questions_take_no_more_decompositions_and_no_more_inspections(offi
     assert len(inspections) <= 1.1 * rows
 
 
-def test_a_question_gets_the_policy_that_it_would_get_alone(office):
-    fill(office, NOULS)
+def test_empty_cells_do_not_have_a_text_parsed_again_for_each_question(office, monkeypatch):
+    fill(office, NOULS, rows=100, blank=0.05)
+    parsed = count_calls(monkeypatch, groups, "_parse")
+    datasets = read_datasets(open_table(office.table), [], NOULS, ["text"])
+    assert len(parsed) == 110
+    for dataset in datasets.values():
+        rows = [(example.state, example.ids) for example in dataset.examples]
+        assert [example.group for example in dataset.examples] == groups.find_groups(rows)
+
+
+def test_reviews_with_one_name_do_not_get_each_others_groups():
+    """Frames in memory have no names of their own. A copy that lost its group could be fitted on and tested on."""
+    table = InMemoryTable([{"text": "kettle", "a": "yes", "b": "yes"}]).table
+    reviews = [InMemoryTable([row]).table for row in ({"text": "toaster", "a": "no"}, {"text": "Kettle", "b": "yes"})]
+    questions = {"a": Noul(instructions="Is it hot?"), "b": Noul(instructions="Is it wet?")}
+    datasets = read_datasets(table, reviews, questions, ["text"])
+    assert [len(dataset.representatives) for dataset in datasets.values()] == [2, 1]
+
+
+def test_held_out_rows_and_other_questions_labels_do_not_shape_the_certified_stage(office):
+    encoder = load_encoder(str(office.folder / "tiny"))
+    config = CalibrationConfig(max_error=0.2, holdout=0.5)
+
+    def fit(held_out, footer, other_topic):
+        numbers = [*held_out, *range(150)]
+        states = [text(number, clear=0.9) + footer * (number in held_out) for number in numbers]
+        table = TableEmbeddings.of(encoder, states, encoder.embed(states))
+        for topic in (other_topic, "fraud"):
+            labels = np.array([int(truth(number, TEAM) == topic) for number in numbers])
+            embedded = table.for_question(NOULS[topic])
+            data = CalibrationData(NOULS[topic].outcomes, labels, np.ones(300, dtype=bool), {}, embedded)
+            expect_fits(data, choose_holdout(data, config))
+        return fit_and_certify(data, config)
+
+    first, second = sorted(set(TOPICS) - {"fraud"})[:2]
+    one = fit(range(200, 350), "", first)
+    other = fit(range(400, 550), "\nFraud.", second)
+    assert one.cascade.stages == other.cascade.stages
+    assert one.refit[0].head != other.refit[0].head
+
+
+def test_the_shared_work_is_freed_with_the_calibration(office, monkeypatch):
+    shared = []
+    original = TableEmbeddings.for_question
+
+    def for_question(table, question):
+        shared.extend(map(weakref.ref, [table.vectors, table.probes, table.texts.inspector]))
+        return original(table, question)
+
+    monkeypatch.setattr(TableEmbeddings, "for_question", for_question)
+    written = asyncio.run(start(office, Progress(shown=False)))
+    gc.collect()
+    assert written
+    assert {reference() is None for reference in shared} == {True}
+
+
+@pytest.mark.parametrize("blank", [0, 0.02])
+def test_a_question_gets_the_policy_that_it_would_get_alone(office, blank):
+    fill(office, NOULS, blank=blank)
     office.found("--steps", "encoder")
     together = load_profile(office.out).questions[-1]
     office.out.unlink()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from operator import itemgetter
 
-from oneletter.calibrate.groups import IdColumns, Ids, find_groups
+from oneletter.calibrate.groups import GroupFinder, IdColumns, Ids
 from oneletter.calibrate.risk_control import LabelProgress
 from oneletter.errors import Message, UsageError
 from oneletter.files import digest
@@ -148,7 +148,7 @@ def read_datasets(
     schema = StateSchema.of(states, columns)
     maker = _ExampleMaker(table, IdColumns(table, group))
     review_makers = [_ExampleMaker(review, IdColumns(review, group, required=False)) for review in reviews]
-    groups_by_rows: dict[tuple[str, ...], list[str]] = {}  # most questions are labelled on the same rows
+    group_finder = GroupFinder()
 
     datasets = {}
     for name in questions:
@@ -172,10 +172,7 @@ def read_datasets(
             if not dataset.label_progress:
                 dataset.notes += Suggestions(source).remarks(column, [labelled.row for labelled in source_rows])
 
-        places = tuple(example.where for example in dataset.examples)
-        if places not in groups_by_rows:
-            groups_by_rows[places] = find_groups((example.state, example.ids) for example in dataset.examples)
-        dataset.examples = _in_groups(dataset.examples, groups_by_rows[places])
+        dataset.examples = _in_groups(dataset.examples, group_finder)
 
         held_back = held_back_note(name, table, rows)
         if held_back:
@@ -320,12 +317,17 @@ def _note_skipped(dataset: Dataset, count: int) -> None:
 # Groups
 
 
-def _in_groups(examples: Sequence[Example], groups: Sequence[str]) -> list[Example]:
+def _in_groups(examples: Sequence[Example], finder: GroupFinder) -> list[Example]:
     """The examples in the order of their groups' hashes, which is as good as shuffled, however the table is sorted.
 
     A hash chooses the row that stands for a group, among its most trusted rows. To take the commonest label instead
     would hide the hard rows.
     """
+    groups = finder.find(
+        [example.key for example in examples],
+        [example.state for example in examples],
+        [example.ids for example in examples],
+    )
     members = defaultdict(list)
     for example, group in zip(examples, groups, strict=True):
         example.group = group

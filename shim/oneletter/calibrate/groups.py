@@ -83,17 +83,39 @@ def find_groups(rows: Iterable[tuple[Text, Ids]]) -> list[str]:
 
     A row that is alone, or with exact copies, has its `duplicate_key`. No text is kept while this runs.
     """
+    return _groups_of((state, ids, _parse(state)) for state, ids in rows)
+
+
+class GroupFinder:
+    """`find_groups` for each of a table's questions. They have the same rows or nearly, so a state is parsed once."""
+
+    def __init__(self) -> None:
+        self._parsed: dict[str, _Parsed] = {}
+        self._found: dict[tuple[tuple[str, ...], tuple[Ids, ...]], list[str]] = {}
+
+    def find(self, digests: Sequence[str], states: Sequence[Text], ids: Sequence[Ids]) -> list[str]:
+        """Each has an entry for each row. `digests` are those of the states."""
+        rows = (tuple(digests), tuple(ids))
+        if rows not in self._found:
+            for key, state in zip(digests, states, strict=True):
+                if key not in self._parsed:
+                    self._parsed[key] = _parse(state)
+            parsed = [self._parsed[key] for key in digests]
+            self._found[rows] = _groups_of(zip(states, ids, parsed, strict=True))
+        return self._found[rows]
+
+
+def _groups_of(rows: Iterable[tuple[Text, Ids, "_Parsed"]]) -> list[str]:
     keys = []
     by_id = defaultdict(list)
     by_words = defaultdict(list)
     by_field = _FieldIndex()
     by_key = defaultdict(list)
     sentences: dict[int, _Sentences] = {}
-    for index, (state, ids) in enumerate(rows):
-        keys.append(duplicate_key(state))
+    for index, (state, ids, parsed) in enumerate(rows):
+        keys.append(parsed.duplicate_key)
         for pair in ids:
             by_id[pair].append(index)
-        parsed = _parse(state)
         if parsed.longest_field >= _MIN_LINK_WORDS:
             by_words[parsed.words].append(index)
             sentences[parsed.words] = _merged(parsed.sentences, sentences.get(parsed.words))
@@ -253,6 +275,7 @@ _REST_IS_QUOTED = re.compile(r"<blockquote\b|^-{2,} ?(?:original|forwarded) mess
 
 @dataclass(frozen=True, slots=True)
 class _Parsed:
+    duplicate_key: str
     words: int
     """A hash of all the words."""
     longest_field: int
@@ -275,7 +298,7 @@ def _parse(state: Text) -> _Parsed:
                     (quoted if is_quoted else written).add((hash(tuple(words)), len(words)))
         longest_field = max(longest_field, len(all_words) - words_before)
     sentences = _Sentences(frozenset(written), frozenset(quoted))
-    return _Parsed(hash(tuple(all_words)), longest_field, sentences)
+    return _Parsed(duplicate_key(state), hash(tuple(all_words)), longest_field, sentences)
 
 
 def _folded(text: str) -> str:
