@@ -81,10 +81,9 @@ def summary(work: Work, name: str, turns: list[dict[str, float]]) -> list[str]:
 
 async def main(arguments: argparse.Namespace) -> None:
     async with AsyncExitStack() as stack:
-        urls = {
-            "oneletter": stack.enter_context(shim_process("--vllm", arguments.vllm)).url,
-            OWN_ROUTE: arguments.vllm,
-        }
+        shim = stack.enter_context(shim_process("--vllm", arguments.vllm))
+        without_copy = stack.enter_context(shim_process("--vllm", arguments.vllm, "--tokenizer", "none"))
+        urls = {"oneletter": shim.url, "oneletter, `--tokenizer none`": without_copy.url, OWN_ROUTE: arguments.vllm}
         if arguments.llm2jev:
             urls["llm2jev"] = arguments.llm2jev
         servers = {name: await stack.enter_async_context(aclosing(Http(url))) for name, url in urls.items()}
