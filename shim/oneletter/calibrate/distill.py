@@ -30,7 +30,7 @@ from oneletter.decide.remote import Retrying
 from oneletter.errors import Message, UsageError, printable
 from oneletter.policy.cascade import ReadStage, Stage
 from oneletter.policy.decider import PolicyDecider
-from oneletter.policy.encoder import DEFAULT_ENCODER, embed_all
+from oneletter.policy.encoder import DEFAULT_ENCODER, EncoderPin, embed_all
 from oneletter.policy.estimators import Floats
 from oneletter.policy.profile import (
     Profile,
@@ -95,6 +95,8 @@ class Distillation:
     encoder: str | None = None
     group: str | None = None
     """A column whose values link rows."""
+    earlier_encoder: EncoderPin | None = None
+    """That of the profile which the student is written into."""
 
     async def profile(
         self, job: Job, decider: Decider, steps: StepConfig, reads: Path, limits: Concurrency, progress: Progress
@@ -155,8 +157,9 @@ class Distillation:
         sizes = Sizes.of(distinct_rows, most_outcomes, self.agreement)
         if sizes is None:
             return None
-        encoder = await asyncio.to_thread(choose_encoder, self.encoder, [item.state for item in pool], progress)
-        unreadable = await asyncio.to_thread(Unreadable.of, encoder, [item.state for item in pool])
+        pool_states = [item.state for item in pool]
+        encoder = await asyncio.to_thread(choose_encoder, self.encoder, pool_states, progress, self.earlier_encoder)
+        unreadable = await asyncio.to_thread(Unreadable.of, encoder, pool_states)
         if unreadable.count:
             progress.say(Message("The encoder {problem}.", problem=unreadable.message))
         if for_table:

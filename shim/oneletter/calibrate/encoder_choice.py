@@ -3,6 +3,7 @@
 import math
 import string
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from oneletter.errors import Message, SetupError, printable
@@ -28,13 +29,9 @@ def choose_encoder(
 ) -> Encoder:
     """Load the encoder that is named. Otherwise load the default, or a multilingual one if the rows need it.
 
-    The default has two graphs. A profile whose pin is `earlier` keeps its own, which its other questions need.
+    `earlier` is the pin of the profile that is calibrated into.
     """
-    first_choice = name or DEFAULT_ENCODER
-    runtime = None
-    if earlier and earlier.name == first_choice == DEFAULT_ENCODER:
-        runtime = earlier.runtime
-    encoder = load_encoder(first_choice, runtime)
+    encoder = _load_keeping_graph(name or DEFAULT_ENCODER, earlier)
     if name is None and _foreign_share(states, encoder.vocabulary) >= _FOREIGN_SHARE:
         try:
             encoder = load_encoder(MULTILINGUAL_ENCODER)
@@ -81,6 +78,23 @@ class Unreadable:
             rows=self.rows,
             fix=fix,
         )
+
+
+def _load_keeping_graph(name: str, earlier: EncoderPin | None) -> Encoder:
+    """An encoder may have two graphs. If one is the earlier profile's, take it, since its other questions need it."""
+    if earlier and earlier.name == name == DEFAULT_ENCODER:
+        return load_encoder(name, earlier.runtime)
+    preferred = load_encoder(name)
+    if earlier is None or earlier.tokenizer_sha256 != preferred.pin.tokenizer_sha256:
+        return preferred
+
+    # A folder may be a copy of a repository, so only the files can tell whether two names mean one encoder.
+    if {earlier.runtime, preferred.pin.runtime} == {"onnx", "onnx-int8"}:
+        with suppress(SetupError):
+            other = load_encoder(name, earlier.runtime)
+            if other.pin.fingerprint == earlier.fingerprint:
+                return other
+    return preferred
 
 
 def _foreign_share(states: Sequence[Text], english: Vocabulary) -> float:

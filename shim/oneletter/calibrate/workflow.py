@@ -176,7 +176,8 @@ async def distill_profile(
     """The workflow for rows with no labels: teach the encoder the model's answers, and write the profile."""
     check_no_certificate_lost(job.questions, outputs.earlier, outputs.profile)
     concurrency = Concurrency(options.concurrency, options.retry_for)
-    distillation = replace(distillation, group=options.group)
+    earlier_encoder = outputs.earlier.encoder if outputs.earlier else None
+    distillation = replace(distillation, group=options.group, earlier_encoder=earlier_encoder)
     distilled = await distillation.profile(job, decider, options.step_config(), outputs.reads, concurrency, progress)
     return distilled, update_profile(distilled.profile, outputs.profile)
 
