@@ -8,7 +8,7 @@ import pytest
 
 from oneletter.errors import Overloaded, SetupError
 from oneletter.policy.encoder import MAX_CHARACTERS, load_encoder
-from oneletter.policy.encoder_queue import MAX_QUEUED_BYTES, BatchingEncoder
+from oneletter.policy.encoder_queue import MAX_BULK_BYTES, MAX_QUEUED_BYTES, BatchingEncoder
 from tests.support.tiny_encoder import TOPICS, about, write_encoder
 
 LONGEST = "x" * MAX_CHARACTERS
@@ -112,11 +112,30 @@ async def test_long_states_are_refused_at_once_and_leave_room_for_short_ones(enc
     assert all(vector.any() for vector in await asyncio.gather(*again))
 
 
-async def test_bulk_states_are_never_refused_and_take_no_room(encoder, held):
-    queue = BatchingEncoder(encoder, max_queue=0)
-    tasks = await submitted(queue, [LONGEST] * 40, "bulk") + await submitted(queue, [LONGEST])
+@pytest.mark.parametrize(("max_queue", "taken"), [(4096, MAX_BULK_BYTES // len(LONGEST)), (0, 1)])
+async def test_bulk_states_have_a_bounded_queue_of_their_own(encoder, held, max_queue, taken):
+    queue = BatchingEncoder(encoder, max_queue)
+    bulk = await submitted(queue, [LONGEST] * 300, "bulk")
+    assert refusals(bulk) == [False] * taken + [True] * (300 - taken)
+    (normal,) = await submitted(queue, [LONGEST])
+    for task in bulk[1:]:
+        task.cancel()
     held.release.set()
-    assert all(vector.any() for vector in await asyncio.gather(*tasks))
+    assert (await normal).any() and (await bulk[0]).any()
+    assert (await queue.submit(LONGEST, "bulk")).any()
+
+
+async def test_a_state_that_the_encoder_fails_on_does_not_fail_those_that_share_its_turn(encoder, monkeypatch):
+    texts = ["billing", "weather", "cards " * 40]
+    expected = encoder.embed(texts)
+    (broken,) = encoder.split("weather")
+    run = encoder._run
+    monkeypatch.setattr(encoder, "_run", lambda windows: run(windows) * (np.nan if broken in windows else 1))
+    first, failed, last = await asyncio.gather(
+        *await submitted(BatchingEncoder(encoder), texts), return_exceptions=True
+    )
+    assert isinstance(failed, SetupError)
+    assert np.array_equal(np.concatenate([first, last]), expected[[0, 2]])
 
 
 async def test_a_failed_turn_fails_its_callers_only(encoder, monkeypatch):

@@ -1,7 +1,7 @@
 """A server's queue at an encoder. States take turns by window, so a short one does not wait for a long one to end."""
 
 import asyncio
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -14,6 +14,7 @@ from oneletter.schemas.request import Priority, Text
 # Work is counted in bytes of UTF-8. They are known before tokenising, and follow tokens better than characters do.
 MAX_QUEUED_BYTES = 512_000
 _MAX_QUEUED_BYTES_IF_LONG = 384_000  # the rest is kept for short states, so that long ones cannot shut them out
+MAX_BULK_BYTES = 8_192_000  # nobody waits for one row, so this holds the 64 that `batch` sends, however long
 _WINDOW_BYTES = 500  # about one window of English. A state of more is long.
 _BYTES_FOR_A_RUN = 20  # even an empty state takes about as long as this much text
 _WINDOWS_IN_A_TURN = 4
@@ -45,8 +46,8 @@ class BatchingEncoder:
         self._encoder = encoder
         self._max_queue = max_queue
         self._queues: dict[Priority, deque[_Job]] = {"normal": deque(), "bulk": deque()}
-        self._admitted_states = 0
-        self._admitted_bytes = 0
+        self._admitted_states: Counter[Priority] = Counter()
+        self._admitted_bytes: Counter[Priority] = Counter()
         self._worker: asyncio.Task[None] | None = None
 
     def embed(self, states: Sequence[Text]) -> Vectors:
@@ -55,33 +56,35 @@ class BatchingEncoder:
     async def submit(self, state: Text, priority: Priority = "normal") -> Vectors:
         """Queue one state, and return its vector as a matrix of one row. The event loop goes on meanwhile.
 
-        A full queue refuses a normal state at once. A bulk state holds up no normal one, so it always waits.
+        A full queue refuses it at once. Each priority has its own queue, so bulk states take no room from others.
         """
         text = plain_text(state)
         if len(text) > MAX_CHARACTERS:
             return np.zeros((1, self.width), dtype=np.float32)
         job = _Job(text, len(text.encode(errors="replace")), asyncio.get_running_loop().create_future())
-        if priority == "bulk":
-            return await self._wait_for(job, priority)
-
-        if not self._has_room(job):
+        if not self._has_room(job, priority):
             raise Overloaded("too much text is waiting for the encoder", "send less at once", retry_after="1")
-        self._admitted_states += 1
-        self._admitted_bytes += job.size
+        self._admitted_states[priority] += 1
+        self._admitted_bytes[priority] += job.size
         try:
             return await self._wait_for(job, priority)
         finally:
-            self._admitted_states -= 1
-            self._admitted_bytes -= job.size
+            self._admitted_states[priority] -= 1
+            self._admitted_bytes[priority] -= job.size
 
     async def aclose(self) -> None:
         """Wait for the worker, which ends by itself once the queues are empty."""
         if self._worker:
             await self._worker
 
-    def _has_room(self, job: _Job) -> bool:
-        limit = _MAX_QUEUED_BYTES_IF_LONG if job.size > _WINDOW_BYTES else MAX_QUEUED_BYTES
-        return self._admitted_states <= self._max_queue and self._admitted_bytes + job.size <= limit
+    def _has_room(self, job: _Job, priority: Priority) -> bool:
+        if priority == "bulk":
+            limit = MAX_BULK_BYTES
+        elif job.size > _WINDOW_BYTES:
+            limit = _MAX_QUEUED_BYTES_IF_LONG
+        else:
+            limit = MAX_QUEUED_BYTES
+        return self._admitted_states[priority] <= self._max_queue and self._admitted_bytes[priority] + job.size <= limit
 
     async def _wait_for(self, job: _Job, priority: Priority) -> Vectors:
         self._queues[priority].append(job)
@@ -101,9 +104,11 @@ class BatchingEncoder:
         try:
             await asyncio.to_thread(self._embed_next_windows, jobs)
         except Exception as error:
-            for job in jobs:
-                if not job.result.done():
-                    job.result.set_exception(error)
+            if len(jobs) > 1:  # the fault may be one state's, which must not fail the others
+                for job in jobs:
+                    await self._take_turn([job])
+            elif not jobs[0].result.done():
+                jobs[0].result.set_exception(error)
         for job in jobs:
             if job.is_embedded and not job.result.done():
                 total = sum(job.vectors, np.zeros((1, self.width), dtype=np.float32))
