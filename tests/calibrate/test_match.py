@@ -136,6 +136,20 @@ def test_a_match_keeps_the_temperatures_of_its_model_or_says_why_not(bureau, fin
     assert (code, load_profile(Path("p.json")).temperatures, "are left out" in said) == (0, kept, not kept)
 
 
+def test_a_match_keeps_the_graph_that_the_profiles_other_questions_need(bureau):
+    write_encoder(Path("tiny"), quantized=True)
+    Path("tiny/onnx").mkdir()
+    Path("tiny/model.onnx").rename("tiny/onnx/model_quantized.onnx")
+    assert bureau.run("calibrate")[0] == 0
+    before = load_profile(Path("p.json"))
+
+    write_encoder(Path("tiny"))  # the folder now has the graph that a new profile would prefer
+    bureau.fill(range(ROWS), desk=TEAM.model_copy(update={"instructions": "Which desk?"}))
+    assert bureau.run("calibrate")[0] == 0
+    after = load_profile(Path("p.json"))
+    assert (after.encoder, [policy.id for policy in after.questions]) == (before.encoder, ["desk", "team"])
+
+
 @pytest.fixture
 def matched(bureau):
     code, said = bureau.run("calibrate")

@@ -237,9 +237,23 @@ def test_a_cache_with_only_the_float_graph_does_offline_and_gains_the_other_onli
     with monkeypatch.context() as patch:
         patch.setattr(constants, "HF_HUB_OFFLINE", True)
         assert choose_encoder(None, TOPICS, SILENT).pin.runtime == "onnx"
+        with pytest.raises(SetupError, match=r"its onnx/model_quantized\.onnx is not in the cache"):
+            load_encoder(DEFAULT_ENCODER, "onnx-int8")
     hub.requests.clear()
     assert choose_encoder(None, TOPICS, SILENT).pin.runtime == "onnx-int8"
     assert {path.split("/")[4] for path in hub.requests} == {hub.commit}
+
+
+@pytest.mark.parametrize("runtime", ["onnx", "onnx-int8"])
+def test_a_profile_keeps_its_graph_between_the_hub_and_a_folder_but_not_for_another_encoder(hub, tmp_path, runtime):
+    publish_eight_bits(hub)
+    for made_from, name in [(DEFAULT_ENCODER, str(hub.folder)), (str(hub.folder), None)]:
+        earlier = load_encoder(made_from, runtime).pin
+        assert choose_encoder(name, TOPICS, SILENT, earlier).pin.fingerprint == earlier.fingerprint
+
+    unrelated = load_encoder(str(write_encoder(tmp_path / "unrelated", seed=1))).pin
+    assert choose_encoder(None, TOPICS, SILENT, unrelated).pin.runtime == "onnx-int8"
+    assert choose_encoder(unrelated.name, TOPICS, SILENT, earlier).pin == unrelated
 
 
 def test_a_profile_keeps_its_graph_and_its_questions_when_it_gains_one(hub, tmp_path):

@@ -84,6 +84,16 @@ def test_each_question_is_answered_as_by_its_own_profile_alone(paths, made, star
     assert reply["x_profile"] == card["settings"]["profile"] not in card["profiles"]
 
 
+def test_a_folder_with_one_profiles_graph_leaves_another_kind_of_graph_where_it_is(paths, made, start_shim, tmp_path):
+    folder = shutil.copytree(made / "encoder-0", tmp_path / "eight-bit")
+    (folder / "onnx").mkdir()
+    (folder / "model.onnx").rename(folder / "onnx/model_quantized.onnx")
+    ours = load_profile(paths[0])
+    pin = ours.encoder.model_copy(update={"name": str(folder), "runtime": "onnx-int8"})
+    save_profile(ours.model_copy(update={"encoder": pin}), paths[0])
+    assert bounds(start_shim(profile=paths, encoder=str(made / "encoder-1"), **NO_MODEL)) == [0.05, 0.1]
+
+
 def test_profiles_in_two_wordings_stand_beside_one_that_needs_no_model(paths, shim, start_shim, tmp_path):
     card = shim.get("/health").json()
     questions = {"v1": numbered(30), "pages": numbered(31)}

@@ -12,6 +12,7 @@ from oneletter.engines.identity import ModelIdentity
 from oneletter.errors import InvalidRequest, ProfileMismatch, printable
 from oneletter.policy.drift import DriftMonitor
 from oneletter.policy.encoder import load_pinned_encoder
+from oneletter.policy.encoder_files import Incomplete
 from oneletter.policy.encoder_queue import BatchingEncoder
 from oneletter.policy.gate import gate, gate_by_thresholds, is_covered
 from oneletter.policy.inspection import inspect_with_profiles, with_encoder_reads
@@ -215,7 +216,7 @@ def _load_encoders(profiles: Sequence[Profile], settings: Settings | None) -> di
     for fingerprint, pin in pins.items():
         try:
             encoder = load_pinned_encoder(pin, settings.encoder)
-        except ProfileMismatch:
+        except (ProfileMismatch, Incomplete):
             if len(pins) == 1:
                 raise
             encoder = load_pinned_encoder(pin)  # the setting gives the place of another profile's encoder
