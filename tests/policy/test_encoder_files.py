@@ -237,7 +237,7 @@ def test_a_cache_with_only_the_float_graph_does_offline_and_gains_the_other_onli
     with monkeypatch.context() as patch:
         patch.setattr(constants, "HF_HUB_OFFLINE", True)
         assert choose_encoder(None, TOPICS, SILENT).pin.runtime == "onnx"
-        with pytest.raises(SetupError, match=r"its onnx/model_quantized\.onnx is not in the cache"):
+        with pytest.raises(SetupError, match="a file that it needs is not in the cache"):
             load_encoder(DEFAULT_ENCODER, "onnx-int8")
     hub.requests.clear()
     assert choose_encoder(None, TOPICS, SILENT).pin.runtime == "onnx-int8"

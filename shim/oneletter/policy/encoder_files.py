@@ -250,7 +250,7 @@ def _fetch(name: str, file: str, revision: str | None, absent: tuple[int, ...] =
         about_the_repository = isinstance(cause, RepositoryNotFoundError | RevisionNotFoundError)
         if isinstance(cause, HfHubHTTPError) and cause.response.status_code in absent and not about_the_repository:
             return None
-        raise Unavailable(name, *_explain(cause, file, revision)) from None
+        raise Unavailable(name, *_explain(cause, revision)) from None
 
 
 def _underlying(error: BaseException) -> BaseException:
@@ -262,7 +262,7 @@ def _underlying(error: BaseException) -> BaseException:
     return error
 
 
-def _explain(error: BaseException, file: str, revision: str | None) -> tuple[str, str]:
+def _explain(error: BaseException, revision: str | None) -> tuple[str, str]:
     """Return the cause of a failed download, and its fix."""
     from huggingface_hub import constants, errors
 
@@ -277,7 +277,7 @@ def _explain(error: BaseException, file: str, revision: str | None) -> tuple[str
         fix = "check its name and HF_TOKEN" if status in (401, 403) else "try again"
         return f"the Hub answers {status}", fix
     if isinstance(error, errors.OfflineModeIsEnabled):
-        cause = f"its {printable(file)} is not in the cache {constants.HF_HUB_CACHE}, and HF_HUB_OFFLINE is set"
+        cause = f"a file that it needs is not in the cache {constants.HF_HUB_CACHE}, and HF_HUB_OFFLINE is set"
         return cause, "unset that once"
     if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
         cause = f"cannot write to the cache {constants.HF_HUB_CACHE} ({error.strerror})"
