@@ -28,6 +28,7 @@ class OnnxNetwork:
         options = onnxruntime.SessionOptions()
         if self._runs_singly:
             self.parallel_runs, options.intra_op_num_threads = _thread_count(), 1
+            options.add_free_dimension_override_by_name("batch_size", 1)  # the graph then does less on each run
         else:
             self.parallel_runs, options.intra_op_num_threads = 1, _thread_count()
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # the event loop needs a core too
