@@ -24,6 +24,7 @@ class WaitingRow(NamedTuple):
     block: asyncio.Task[dict[bytes, Request]]
 
     async def request(self) -> Request:
+        await asyncio.sleep(0)  # a prepared row may need no waiting, and the next block must get to the encoder
         return (await self.block)[self.key]
 
 
