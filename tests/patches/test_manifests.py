@@ -42,7 +42,7 @@ def test_the_successors_are_in_vllm_and_the_offload_worker_is_not(stock_vllm):
 
 @pytest.fixture
 def copy_of_vllm(stock_vllm, tmp_path):
-    for name in ["__init__.py", *(file.target for file in CURRENT.files)]:
+    for name in ["__init__.py", "_version.py", *(file.target for file in CURRENT.files)]:
         (tmp_path / "vllm" / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(stock_vllm / name, tmp_path / "vllm" / name)
     return tmp_path / "vllm"

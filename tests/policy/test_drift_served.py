@@ -125,7 +125,7 @@ def test_drift_suspends_the_certificate_until_someone_clears_it(serve, audit, ca
     assert (alarm["question"], alarm["suspended"]) == ("team", True)
     assert f'oneletter_alarm{{cause="{cause}",question="team",suspended="true"}} 1.0' in shim.get("/metrics").text
     assert "alarm on team" in caplog.text
-    held = before | {"x_gate": "confirm", "x_certified": False, "x_suspended": True}
+    held = before | {"x_gate": "confirm", "x_certified": False, "x_suspended": True, "x_gate_reason": "suspended"}
     assert ask(shim) == ask(shim, priority="bulk") == held
     assert "x_suspended" not in ask(shim, gates={"act": 0.5})
     eventually(lambda: ask(sibling) == held)
