@@ -146,11 +146,11 @@ def without_and_with_unseen_words(
     from oneletter.calibrate.certification import fit_and_certify
     from oneletter.calibrate.embeddings import QuestionEmbeddings
     from oneletter.calibrate.predictions import CalibrationData
-    from oneletter.policy.encoder import load_encoder
+    from oneletter.policy.encoder import CachingEncoder, load_encoder
     from oneletter.schemas.request import Choice
 
     question = Choice(**described)
-    encoder = load_encoder(ENGLISH)
+    encoder = CachingEncoder(load_encoder(ENGLISH))
 
     def embedded(rows: Sequence[Row]) -> CalibrationData:
         texts = [text for text, _ in rows]
@@ -158,9 +158,8 @@ def without_and_with_unseen_words(
         embeddings = QuestionEmbeddings.of(encoder, question, texts, encoder.embed(texts))
         return CalibrationData(question.outcomes, labels, labels >= 0, {}, embeddings)
 
-    fitting, traffic = embedded(labelled), embedded(unseen)
-
     def automated() -> float:
+        fitting, traffic = embedded(labelled), embedded(unseen)  # anew, since they remember their text checks
         fit = fit_and_certify(fitting, CalibrationConfig(max_error))
         return float(fit.acts_on(fit.cascade.predict(traffic)).mean())
 
@@ -238,7 +237,7 @@ def caching(folder: Path) -> Iterator[None]:
     known: dict[Path, dict] = {}
 
     def cached(encoder: SentenceEncoder, states: Sequence[str]) -> np.ndarray:
-        path = folder / f"{encoder.pin.name.rpartition('/')[2]}.pickle"
+        path = folder / f"{encoder.pin.fingerprint}.pickle"
         if path not in known:
             known[path] = pickle.loads(path.read_bytes()) if path.exists() else {}
         vectors = known[path]
