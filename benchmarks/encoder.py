@@ -3,7 +3,7 @@
     python -m benchmarks.encoder --data DATA [PART ...] [--rows 16000] [--turns 2]
 
 batch     `batch --profile --no-model` on distinct banking rows, with 77 options. Its time includes its start.
-decision  One such decision over HTTP.
+decision  One such decision over HTTP. The bare encoder is also timed on one thread, which is all that ours takes.
 wait      A short request behind four long states, and a burst of 200 long ones.
 accuracy  Eight bits against float32 on banking77's test.csv, in several draws of labels. It is not run by default.
 """
@@ -41,17 +41,18 @@ BARE_BATCH = 32
 DECISIONS = 500
 LONG_STATES, WAITS, BURST = 4, 5, 200
 BARE = "Bare float32 onnxruntime"
+BARE_ON_ONE_THREAD = "The same on one thread"
 
 
 class BareEncoder:
     """What a user would write: the float32 graph on every core, in padded batches of texts sorted by length."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, threads: int | None = None) -> None:
         runtime.switch_off_telemetry()
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = runtime.usable_cpus()
+        options.intra_op_num_threads = threads or runtime.usable_cpus()
         # Threads that spin after a run would take the cores from the server, whose turn is next.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         self._session = onnxruntime.InferenceSession(str(folder / "model.onnx"), options)
@@ -168,27 +169,29 @@ def batch(bench: Bench, count: int, turns: int) -> None:
 
 
 async def decision(bench: Bench, count: int) -> None:
-    """Each text goes to the bare encoder and then to each server, so that all meet the same load."""
-    bare = BareEncoder(bench.float32)
+    """Each text goes to each bare encoder and then to each server, so that all meet the same load."""
+    encoders = {BARE: BareEncoder(bench.float32), BARE_ON_ONE_THREAD: BareEncoder(bench.float32, threads=1)}
     with (
         shim_process("--profile", bench.profile(), "--no-model") as default,
         shim_process("--profile", bench.profile(float32=True), "--no-model") as float32,
     ):
         async with aclosing(Http(default.url)) as first, aclosing(Http(float32.url)) as second:
             servers = {"Over HTTP": first, "Over HTTP, with a float32 profile": second}
-            seconds = {name: [] for name in (BARE, *servers)}
+            seconds = {name: [] for name in (*encoders, *servers)}
             for row in bench.test[:count]:
-                started = time.perf_counter()
-                bare.embed([row["text"]])
-                seconds[BARE].append(time.perf_counter() - started)
+                for name, encoder in encoders.items():
+                    started = time.perf_counter()
+                    encoder.embed([row["text"]])
+                    seconds[name].append(time.perf_counter() - started)
                 for name, server in servers.items():
                     taken, _ = await timed(post(server, bench.request(row["text"])))
                     seconds[name].append(taken)
     medians = {name: statistics.median(times) for name, times in seconds.items()}
-    print_table(
-        ["One decision", "Median", "Against the bare encoder"],
-        [[name, f"{1000 * median:.1f} ms", f"{median / medians[BARE]:.2f}x"] for name, median in medians.items()],
-    )
+    table = []
+    for name, median in medians.items():
+        ratios = [f"{median / medians[bare]:.2f}x" for bare in encoders]
+        table.append([name, f"{1000 * median:.1f} ms", *ratios])
+    print_table(["One decision", "Median", "Against the bare encoder", "Against it on one thread"], table)
 
 
 async def wait(bench: Bench, count: int) -> None:
