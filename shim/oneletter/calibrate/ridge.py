@@ -66,18 +66,22 @@ def ridge(
         components = _FromColumns(features, y, width, on_step)
 
     on_step("choosing the penalty")
-    losses = np.zeros((len(penalties), y.shape[1]))
-    for block in blocks[:: math.ceil(len(blocks) / _BLOCKS_FOR_PENALTY)]:
-        left_out = _LeaveOneOut(components, block, groups)
-        for index, penalty in enumerate(penalties):
-            losses[index] += np.square(left_out.errors(y[block], components.projected, penalty)).sum(axis=0)
+    stride = math.ceil(len(blocks) / _BLOCKS_FOR_PENALTY)
+    sample = np.concatenate(blocks[::stride])
+    sample_errors = np.concatenate(
+        [_errors_at_each(penalties, components, y, block, groups) for block in blocks[::stride]], axis=1
+    )
     chosen = np.empty(y.shape[1], dtype=np.float32)
-    for span in spans:
-        chosen[span] = penalties[losses[:, span].sum(axis=1).argmin()]
-
     predictions = np.empty((rows, y.shape[1]), dtype=np.float32)
-    for done, block in enumerate(blocks):
-        on_step(f"cross-validating, {done / len(blocks):.0%}")
+    for span in spans:
+        best = np.square(sample_errors[:, :, span]).sum(axis=(1, 2), dtype=np.float64).argmin()
+        chosen[span] = penalties[best]
+        predictions[sample, span] = y[sample, span] - sample_errors[best, :, span]
+    del sample_errors
+
+    others = [block for index, block in enumerate(blocks) if index % stride]
+    for done, block in enumerate(others):
+        on_step(f"cross-validating, {done / len(others):.0%}")
         left_out = _LeaveOneOut(components, block, groups)
         for penalty in np.unique(chosen).tolist():
             columns = np.flatnonzero(chosen == penalty)
@@ -166,6 +170,14 @@ class _LeaveOneOut:
         for group in self._members:
             errors[group] = _errors_without_group(self._scores[group] * scale, residuals[group])
         return errors
+
+
+def _errors_at_each(
+    penalties: Sequence[float], components: _Components, y: Vectors, block: Ints, groups: Ints
+) -> Vectors:
+    """One block's leave-one-out errors, by penalty, row and column."""
+    left_out = _LeaveOneOut(components, block, groups)
+    return np.array([left_out.errors(y[block], components.projected, penalty) for penalty in penalties])
 
 
 def _errors_without_group(factor: Vectors, residuals: Vectors) -> Floats:
