@@ -1,6 +1,6 @@
 """The default encoder through the real commands, beside a bare float32 onnxruntime loop on the same model.
 
-    python -m benchmarks.encoder --data DATA [PART ...] [--rows 16000] [--turns 2]
+    python -m benchmarks.encoder --data DATA [PART ...] [--rows 16000] [--turns 6]
 
 batch     `batch --profile --no-model` on distinct banking rows, with 77 options. Its time includes its start.
 decision  One such decision over HTTP. The bare encoder is also timed on one thread, which is all that ours takes.
@@ -150,22 +150,22 @@ def is_right(answered: Rows) -> np.ndarray:
 def batch(bench: Bench, count: int, turns: int) -> None:
     rows, bare = distinct_rows(bench, count), BareEncoder(bench.float32)
     profiles = {"`batch`": bench.profile(), "`batch`, with a float32 profile": bench.profile(float32=True)}
-    seconds, accuracy = Counter(), {BARE: "-"}
+    seconds, accuracy = {name: [] for name in (BARE, *profiles)}, {BARE: "-"}
     for _ in range(turns):
         started = time.perf_counter()
         bare.embed([row["text"] for row in rows])
-        seconds[BARE] += time.perf_counter() - started
+        seconds[BARE].append(time.perf_counter() - started)
         for name, profile in profiles.items():
             taken, answered = bench.answer(profile, rows)
-            seconds[name] += taken
+            seconds[name].append(taken)
             accuracy[name] = f"{is_right(answered).mean():.1%}"
-    print_table(
-        [f"{count:,} distinct rows", "Rows a second", "Against the bare loop", "Right, on the rows of test.csv"],
-        [
-            [name, f"{turns * count / total:,.0f}", f"{seconds[BARE] / total:.2f}x", accuracy[name]]
-            for name, total in seconds.items()
-        ],
-    )
+    table = []
+    for name, times in seconds.items():
+        ratios = np.divide(seconds[BARE], times)
+        against = f"{sum(seconds[BARE]) / sum(times):.2f}x ({ratios.min():.2f} to {ratios.max():.2f})"
+        table.append([name, f"{turns * count / sum(times):,.0f}", against, accuracy[name]])
+    header = [f"{count:,} distinct rows", "Rows a second", "Against the bare loop (range of the turns)"]
+    print_table([*header, "Right, on the rows of test.csv"], table)
 
 
 async def decision(bench: Bench, count: int) -> None:
@@ -244,7 +244,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", metavar="PART", default=["batch", "decision", "wait"])
     parser.add_argument("--data", type=Path, required=True, help="the folder that holds the public data sets")
     parser.add_argument("--rows", type=int, default=16_000)
-    parser.add_argument("--turns", type=int, default=2)
+    parser.add_argument("--turns", type=int, default=6)
     parser.add_argument("--decisions", type=int, default=DECISIONS)
     parser.add_argument("--waits", type=int, default=WAITS)
     given = parser.parse_args()
