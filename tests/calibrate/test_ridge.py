@@ -12,7 +12,7 @@ def solve(x, y, penalty):
 
 
 @pytest.mark.parametrize("width", [6, 80])
-@pytest.mark.parametrize("block_rows", [7, 1024])
+@pytest.mark.parametrize("block_rows", [1, 7, 1024])  # at 1, only some blocks choose the penalty
 def test_each_row_is_predicted_as_if_its_group_were_left_out(width, block_rows, monkeypatch):
     monkeypatch.setattr(module, "_BLOCK_ROWS", block_rows)
     draw = np.random.default_rng(0)
