@@ -145,10 +145,11 @@ def test_that_check_fails_if_a_threshold_is_tested_at_even_odds(shape, monkeypat
     assert simulate.simulate(shape, DRAWS).broken > MOST_BROKEN
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [shape for shape in ENCODER_SHAPES if shape not in JUST_OVER], ids=shape_name)
 def test_the_encoder_and_a_match_automate_a_useful_share(shape):
-    """The hardest shape automates about 0.41, and a CPU's rounding moves a draw by a few hundredths."""
-    assert simulate.simulate(shape, 5).shares.mean() > 0.35
+    """The hardest shape automates about 0.41, so it takes this many draws to tell it from the floor."""
+    assert simulate.simulate(shape, 20).shares.mean() > 0.4
 
 
 def test_the_simulation_catches_a_match_that_is_not_tested(monkeypatch):
