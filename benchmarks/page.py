@@ -58,7 +58,7 @@ SECTIONS = {
     "soak": Section("soak --requests 20000", "--requests 2000"),
     "stress": Section("stress"),
     "batch": Section("batch", "--rows 1000 --paced-rows 200"),
-    "count": Section("count --rows 1000000", "--rows 2000"),
+    "count": Section("count", "--rows 2000"),
     "encoder": Section("encoder --data {data}", "--rows 200 --turns 1 --decisions 10 --waits 1"),
     "calibrate": Section("calibrate_scale --data {data}", "--rows 300 600 --questions 2"),
     "spark": Section("spark {data} --rows 16000 --killed-rows 6400", "--rows 2000 --killed-rows 2000 --labels 1000"),
